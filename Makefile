@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint exported bench docs
+
+.venv/installed: settings.ini setup.py pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: lint exported
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Exports into a copy, so that the check changes nothing and also finds a module that has no notebook.
+exported: .venv/installed
+	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
+	cp -R pyproject.toml nbs "$$copy" && mkdir "$$copy/fastai_memsafe" && \
+	cp fastai_memsafe/__init__.py "$$copy/fastai_memsafe" && \
+	(cd "$$copy" && "$(CURDIR)/$(BIN)/nbdev-export") && \
+	diff -r -x __pycache__ fastai_memsafe "$$copy/fastai_memsafe" || \
+	{ echo "The package differs from the notebooks. Run $(BIN)/nbdev-export."; exit 1; }
