@@ -55,11 +55,16 @@ class ArrayFile:
         shape, offset = (stop - start, *self.row_shape), HEADER_BYTES + start * self.row_bytes
         return np.fromfile(self.path, self.dtype, math.prod(shape), offset=offset).reshape(shape)
 
-    def finish(self, n_rows: int) -> None:
-        "Make the file an array of exactly `n_rows` rows, safely on the disk."
+    def rows_written(self) -> int:
+        "The number of rows up to the last one written."
+        return max(os.fstat(self.file.fileno()).st_size - HEADER_BYTES, 0) // self.row_bytes
+
+    def finish(self, n_rows: int, *, sync: bool = True) -> None:
+        "Make the file an array of exactly `n_rows` rows; with `sync`, safely on the disk."
         self.file.truncate(HEADER_BYTES + n_rows * self.row_bytes)
         self._write_at(0, memoryview(_header(self.dtype, (n_rows, *self.row_shape))))
-        self.sync()
+        if sync:
+            self.sync()
 
     def sync(self) -> None:
         "Wait until what was written would survive a power cut."
