@@ -1,0 +1,276 @@
+"""Real workers that grow, die and stall. Whatever the guard does about it, the fit equals stock fastai's."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+from fastai.callback.all import Callback
+from fastai.data.core import TfmdDL
+from memory_learners import (
+    InWorker,
+    Numbers,
+    WorkerBallast,
+    assert_same_fit,
+    ballast,
+    die,
+    limit_with_room,
+    make_learner,
+    notes,
+)
+
+from fastai_memsafe.memory.guard import MemoryGuard
+from fastai_memsafe.memory.limits import Machine
+from fastai_memsafe.memory.outcomes import MemoryBudgetError
+from fastai_memsafe.memory.probe import make_probe
+from fastai_memsafe.sizes import GB, MB
+
+
+class Slow(Callback):
+    "A model that takes a while, which gives the monitor's thread its turns even on a busy machine."
+
+    def after_batch(self):
+        time.sleep(0.03)
+
+
+class Leak(Callback):
+    def __init__(self, mb):
+        self.mb, self.kept = mb, []
+
+    def after_step(self):
+        self.kept.append(ballast(self.mb))
+        time.sleep(0.05)
+
+
+def fit_both(path, hook, workers, guard, n=96, skip=(), cbs=(), **options):
+    "Fit with `hook` under `guard`, and check it against an undisturbed stock fit."
+    stock = make_learner(path, Numbers(n, skip=skip), workers, **options)
+    stock.fit_one_cycle(1)
+    learn = make_learner(path, Numbers(n, hook, skip), workers, [guard, *cbs], **options)
+    learn.fit_one_cycle(1)
+    assert_same_fit(learn, stock)
+    return learn
+
+
+def test_workers_that_do_not_fit_are_never_started(tmp_path, capsys):
+    limit = limit_with_room(400)
+    learn = make_learner(tmp_path, Numbers(160, WorkerBallast(100)), 30, [MemoryGuard(limit)])
+    learn.fit(1)
+    history = learn.memory_guard.history
+    assert 1 <= history.workers.max() == learn.dls.train.fake_l.num_workers <= 3
+    assert history.mem.max() < limit
+    assert sorted(sum(learn.seen.batches, [])) == list(range(160))
+    assert capsys.readouterr().out.count("training workers 30 -> ") == 1
+    assert "Workers need much memory of their own" in learn.memory_guard.report()
+
+
+@pytest.mark.parametrize("skip", [(), {1, 6, 7, 30, 70}])
+def test_workers_are_shed_inside_an_epoch(tmp_path, skip):
+    guard = MemoryGuard(limit_with_room(250))
+    learn = fit_both(tmp_path, WorkerBallast(100, start=40), 3, guard, n=200, skip=skip, cbs=[Slow()], shuffle=False)
+    assert ", batch " in notes(learn, "shed")[0]
+    assert learn.dls.train.fake_l.num_workers < 3
+
+
+def test_a_worker_that_leaks_is_restarted_rather_than_removed(tmp_path, capsys):
+    guard = MemoryGuard(limit_with_room(150))
+    learn = fit_both(tmp_path, WorkerBallast(2, leak=True), 1, guard, n=240, cbs=[Slow()])
+    assert notes(learn, "restart")
+    assert learn.dls.train.fake_l.num_workers == 1
+    assert capsys.readouterr().out.count("restarted the training workers") == 1
+
+
+def test_garbage_is_freed_before_the_fit_is_given_up(tmp_path):
+    class Garbage(Callback):
+        "Cycles that are old when they die, so that Python is in no hurry to collect them."
+
+        def after_step(self):
+            cycle = [ballast(10)]
+            cycle.append(cycle)
+            gc.collect(1)
+            time.sleep(0.05)
+
+    learn = fit_both(tmp_path, None, 0, MemoryGuard(limit_with_room(200)), n=200, cbs=[Garbage()])
+    assert notes(learn, "freed")
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGBUS, signal.SIGTERM])
+def test_a_lost_worker_is_survived(tmp_path, signum):
+    def quietly():
+        faulthandler.disable()
+        die(signum)
+
+    hook = InWorker(50, quietly, tmp_path / "once")
+    learn = fit_both(tmp_path, hook, 3, MemoryGuard(), skip={5, 33}, shuffle=False)
+    assert "a worker " in notes(learn, "shed", "restart")[0]
+
+
+def test_workers_killed_in_the_middle_of_a_step_are_survived(tmp_path):
+    class Kill(Callback):
+        def before_step(self):
+            if self.iter % 5 == 2 and (children := multiprocessing.active_children()):
+                children[0].kill()
+                time.sleep(0.05)
+
+    learn = fit_both(tmp_path, None, 3, MemoryGuard(), cbs=[Kill()])
+    assert len(notes(learn, "shed", "restart")) >= 3
+
+
+def test_an_item_that_always_crashes_its_worker_is_an_error(tmp_path):
+    learn = make_learner(tmp_path, Numbers(48, InWorker(30, partial(os._exit, 3))), 2, [MemoryGuard()], shuffle=False)
+    with pytest.raises(RuntimeError, match="exited with code 3, also after a restart"):
+        learn.fit(1)
+
+
+def small_shm():
+    "Makes shared memory fail in this worker, as a full /dev/shm does, by capping the size of its files."
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+
+
+def test_a_full_shared_memory_is_survived_and_named(tmp_path):
+    learn = fit_both(tmp_path, InWorker(50, small_shm), 2, MemoryGuard(), shuffle=False)
+    assert "found /dev/shm full" in notes(learn, "shed")[0]
+    assert learn.dls.train.fake_l.num_workers == 0
+    assert "--shm-size" in learn.memory_guard.report()
+
+
+def test_a_full_shared_memory_ends_the_fit_if_workers_are_demanded(tmp_path):
+    learn = make_learner(tmp_path, Numbers(96, InWorker(50, small_shm)), 2, [MemoryGuard(min_workers=1)], shuffle=False)
+    with pytest.raises(MemoryBudgetError, match="found /dev/shm full"):
+        learn.fit(1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("error", [KeyError, EOFError, ConnectionResetError, RuntimeError])
+def test_an_error_in_the_dataset_surfaces_as_in_stock(tmp_path, workers, error):
+    def fail(i):
+        if i == 30:
+            raise error("item 30 is broken")
+
+    learn = make_learner(tmp_path, Numbers(48, fail), workers, [MemoryGuard()], shuffle=False)
+    with pytest.raises(error, match="item 30 is broken"):
+        learn.fit(1)
+    assert len(learn.seen.batches) == 7
+    assert not notes(learn, "shed", "restart")
+
+
+def test_a_stalled_loader_is_reported_while_it_stalls(tmp_path):
+    log = tmp_path / "log.csv"
+
+    def wait_for_the_report():
+        deadline = time.monotonic() + 60
+        while "batch 7: the training loader has stalled" not in log.read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    guard = MemoryGuard(log=log, stall_after=0.5)
+    learn = fit_both(tmp_path, InWorker(30, wait_for_the_report), 1, guard, n=48, shuffle=False)
+    assert "has stalled" in learn.memory_guard.report()
+
+
+def test_the_loaders_time_out_still_applies(tmp_path):
+    hook = InWorker(30, partial(time.sleep, 3))
+    with pytest.raises(RuntimeError, match="timed out"):
+        make_learner(tmp_path, Numbers(48, hook), 1, [MemoryGuard()], timeout=1).fit(1)
+
+
+def test_a_limit_that_cannot_be_held_ends_with_a_checkpoint(tmp_path):
+    limit = limit_with_room(100)
+    learn = make_learner(tmp_path, Numbers(800), 2, [MemoryGuard(limit), Leak(5)])
+    with pytest.raises(MemoryBudgetError, match=r"(?s)main process went from.*`leak` keeps.*start_epoch=0") as caught:
+        learn.fit(1)
+    assert learn.dls.train.fake_l.num_workers == 0
+    assert list((tmp_path / "models").iterdir()) == [caught.value.checkpoint]
+    resumed = make_learner(tmp_path).load("memory_guard")
+    assert all(map(torch.equal, resumed.model.parameters(), learn.model.parameters()))
+    assert resumed.opt.state_dict()["state"][0]["step"] == len(learn.seen.batches)
+
+
+def test_a_checkpoint_that_cannot_be_saved_is_not_claimed(tmp_path):
+    (tmp_path / "models").write_text("a file is in the way")
+    with pytest.raises(MemoryBudgetError, match="could not be saved") as caught:
+        make_learner(tmp_path, cbs=[MemoryGuard("10MB")]).fit(1)
+    assert caught.value.checkpoint is None
+
+
+def test_a_stopped_lr_find_saves_the_weights_from_before_it(tmp_path):
+    learn = make_learner(tmp_path, Numbers(800), cbs=[MemoryGuard(limit_with_room(50)), Leak(10)])
+    with pytest.raises(MemoryBudgetError):
+        learn.lr_find(show_plot=False, stop_div=False)
+    assert learn.seen.batches
+    saved, fresh = make_learner(tmp_path).load("memory_guard"), make_learner(tmp_path)
+    assert all(map(torch.equal, saved.model.parameters(), fresh.model.parameters()))
+
+
+def use_machine(monkeypatch, root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    monkeypatch.setattr("fastai_memsafe.memory.run.Machine", partial(Machine, root))
+
+
+def test_an_inferred_limit_sheds_saves_and_warns_but_never_stops(tmp_path, monkeypatch):
+    use_machine(monkeypatch, tmp_path, {"proc/meminfo": "MemTotal: 8000000 kB\nMemAvailable: 1000 kB\n"})
+    with pytest.warns(UserWarning, match="The fit goes on") as caught:
+        learn = fit_both(tmp_path, None, 2, MemoryGuard())
+    assert sum("The fit goes on" in str(warning.message) for warning in caught) == 1
+    assert learn.dls.train.fake_l.num_workers == 0
+    assert (tmp_path / "models/memory_guard.pth").exists()
+
+
+def test_the_containers_limit_stops_the_fit(tmp_path, monkeypatch):
+    files = {"proc/self/cgroup": "0::/\n", "proc/self/mountinfo": "1 0 0:1 / /cg rw - cgroup2 cgroup2 rw\n"}
+    use_machine(monkeypatch, tmp_path, files | {"cg/memory.max": f"{4 * GB}", "cg/memory.current": f"{4 * GB - MB}"})
+    with pytest.raises(MemoryBudgetError, match="the container's"):
+        make_learner(tmp_path, cbs=[MemoryGuard()]).fit(1)
+
+
+def test_without_adapting_it_only_observes(tmp_path, capsys):
+    learn = fit_both(tmp_path, None, 3, MemoryGuard("10MB", max_workers=1, adapt=False))
+    assert learn.dls.train.fake_l.num_workers == 3
+    assert capsys.readouterr().out.count("With adapt=False nothing is done") == 1
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_peak_inside_an_epoch_is_recorded(tmp_path):
+    class Spike(Callback):
+        def after_step(self):
+            if self.iter == 5:
+                spike, deadline = ballast(200), time.monotonic() + 30
+                while self.memory_guard.history.mem.max() < start + 0.9 * len(spike) and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+    limit_with_room(0)
+    start = sum(make_probe().read()[:2])
+    learn = make_learner(tmp_path, cbs=[MemoryGuard(), Spike()])
+    learn.fit(1)
+    history = learn.memory_guard.history
+    assert history.mem.max() > history.mem.iloc[-1] + 150 * MB
+
+
+def test_training_and_validation_loaders_are_tuned_apart(tmp_path):
+    valid = TfmdDL(Numbers(40, lambda i: time.sleep(0.02)), bs=4, num_workers=1)
+    step = Callback(after_step=lambda self: time.sleep(0.05))
+    learn = make_learner(tmp_path, workers=4, valid=valid, cbs=[MemoryGuard(max_workers=4), step])
+    learn.fit(2)
+    assert learn.dls.train.fake_l.num_workers == 1
+    assert learn.dls.valid.fake_l.num_workers > 1
+    assert ["idle" in text for text in notes(learn, "tuned")] == [True, False]
+
+
+def test_a_loader_without_workers_gets_them_only_on_request(tmp_path, capsys):
+    slow = Numbers(48, lambda i: time.sleep(0.025))
+    learn = make_learner(tmp_path, slow, cbs=[MemoryGuard()])
+    learn.fit(2)
+    assert learn.dls.train.fake_l.num_workers == 0
+    assert capsys.readouterr().out.count("pass `max_workers=") == 1
+    learn = make_learner(tmp_path, slow, cbs=[MemoryGuard(max_workers=2)])
+    learn.fit(2)
+    assert learn.dls.train.fake_l.num_workers == 2

@@ -1,0 +1,46 @@
+"""One test for each private name of fastai and torch that we use, so that a release which moves one fails by name."""
+
+import pickle
+
+import pytest
+import torch
+from fastai.data.load import DataLoader
+from fastai.torch_core import TensorBase
+
+from fastai_memsafe import internals
+
+
+def test_worker_settings_take_effect():
+    dl = DataLoader(range(4), bs=2, after_item=lambda _: torch.utils.data.get_worker_info().num_workers)
+    settings = internals.worker_settings(dl)
+    assert (settings.prefetch_factor, settings.pin_memory, settings.timeout) == (2, False, 0)
+    settings.num_workers = 2
+    assert torch.cat(list(dl)).tolist() == [2] * 4
+
+
+def test_declare_worker_shows_in_get_worker_info(monkeypatch):
+    monkeypatch.setattr(internals.worker, "_worker_info", None)  # and puts it back afterwards
+    dl = DataLoader(range(4), bs=2)
+    internals.declare_worker(dl, number=1, n_workers=3, seed=7)
+    info = torch.utils.data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset.d) == (1, 3, 7, dl)
+
+
+def test_capture_error_keeps_the_type_and_the_traceback():
+    try:
+        {}["missing"]
+    except KeyError:
+        captured = pickle.loads(pickle.dumps(internals.capture_error("in a worker")))
+    with pytest.raises(KeyError, match=r"(?s)in a worker.*test_capture_error.*missing"):
+        captured.reraise()
+
+
+def test_pinned_reaches_every_tensor(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: -tensor)  # the real one needs a GPU
+    first, second = internals.pinned((torch.ones(1), {"a": torch.ones(1)}))
+    assert (first.item(), second["a"].item()) == (-1, -1)
+
+
+def test_plain_tensors_bypasses_subclasses():
+    with internals.plain_tensors():
+        assert type(TensorBase([1]) + 1) is torch.Tensor
