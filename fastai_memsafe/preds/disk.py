@@ -66,7 +66,7 @@ class ToDisk(RowReducer):
         fields, arrays = split_fields({field: getattr(batch, field) for field in self.fields}, len(idxs))
         arrays = self.narrow(arrays)
         if not self.checked:
-            self._check_folder(arrays)
+            self._check_folder(batch, arrays)
         self.table.write(idxs, fields, arrays)
         reached = Reached(batch.number + 1, feed.mark) if isinstance(feed, StreamFeed) else Reached(batch.number + 1)
         self.progress.note(reached, self.table.sync)
@@ -86,15 +86,13 @@ class ToDisk(RowReducer):
         self._claim(self.fields)
         if in_ram(folder.path):
             warnings.warn(f"{folder.path} is in RAM (tmpfs), so the result will be too. Choose a disk.", stacklevel=2)
-        is_stream = isinstance(job.feed, StreamFeed)
-        storage = [self.fields, self.narrow.by_field, self.narrow.by_kind]
-        identity = job.identity() | {"fields or dtype": digest(storage), "ranks": str(world if is_stream else "any")}
-        attempt, manifest = read_json(folder.work / "job.json"), folder.manifest()
+        identity = job.identity() | {"fields or dtype": digest([self.fields, vars(self.narrow)])}
+        attempt = read_json(folder.work / "job.json")
         if self.resume and attempt and any(batches_done(folder.work, attempt["world"])):
             self._check_same(attempt["identity"], identity)
             if attempt["world"] != world:
                 redeal(folder.work, attempt["world"], world, by_row=job.feed.windows is not None)
-        elif self.resume and manifest and not attempt and not is_stream:
+        elif self.resume and not attempt and (manifest := self._reusable_manifest()):
             self._check_same(manifest["identity"], identity)
             return "published", identity
         else:
@@ -102,8 +100,14 @@ class ToDisk(RowReducer):
         write_json(folder.work / "job.json", {"identity": identity, "world": world})
         return "finishing" if (folder.work / "finishing.json").exists() else "writing", identity
 
+    def _reusable_manifest(self) -> dict[str, Any] | None:
+        if not isinstance(self.job.feed, StreamFeed):  # whose items are unknown until they are read
+            with suppress(FileNotFoundError, ValueError):  # there is no result, or a damaged one
+                return self.folder.open("")
+        return None
+
     def _check_same(self, earlier: dict[str, str], identity: dict[str, str]) -> None:
-        if changed := [what for what in identity if earlier.get(what) != identity[what]]:
+        if changed := [what for what in earlier if earlier[what] != identity.get(what)]:
             raise ValueError(
                 f"Cannot resume {self.folder.path}: the {' and the '.join(changed)} differ from those it was begun "
                 "with. Restore them, choose another folder, or pass `resume=False` to start again."
@@ -120,11 +124,11 @@ class ToDisk(RowReducer):
             job.feed.keeps_checksum = True
             job.feed.earlier_mark = max(job.feed.earlier_mark, self.progress.reached.mark)
 
-    def _check_folder(self, arrays: dict[str, np.ndarray]) -> None:
+    def _check_folder(self, batch: PredBatch, arrays: dict[str, np.ndarray]) -> None:
         "Fail now if the result would fail at the end."
         self._claim(arrays)
         copies = 2 if self.job.loop.drop else 1  # closing gaps takes a second
-        needed = expected_bytes(self.job.feed, [*arrays.values()]) * copies
+        needed = expected_bytes(self.job.feed, batch, arrays.values()) * copies
         written = sum(getattr(file.stat(), "st_blocks", 0) * 512 for file in self.folder.work.glob("*.rows"))
         check_space(self.folder.path, needed - written, _NO_ROOM)
         self.checked = True

@@ -50,7 +50,7 @@ class Gather(RowReducer):
         fields, arrays = split_fields({"rows": rows}, len(idxs))
         if self.table.fields is None:
             copies = 1 + self.job.loop.drop + (share.world > 1)
-            check_temp_space(expected_bytes(self.job.feed, arrays.values()) * copies)
+            check_temp_space(expected_bytes(self.job.feed, batch, arrays.values()) * copies)
         self.table.write(idxs, fields, arrays)
         if share.world > 1:
             self.outbox.put([idxs, *arrays.values()])

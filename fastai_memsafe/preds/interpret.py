@@ -49,7 +49,7 @@ class _CountsIfAny(ConfusionCounts):
 
 
 def _class_names(dl: Any, n_classes: int) -> Any:
-    vocab = getattr(dl, "vocab", None)
+    vocab = getattr(dl, "vocab", getattr(getattr(dl, "after_item", None), "vocab", None))  # a mask's codes are there
     if isinstance(vocab, L | list | tuple) and len(vocab) and np.iterable(vocab[-1]) and not isinstance(vocab[-1], str):
         vocab = vocab[-1]  # a text loader's tokens come first
     return list(range(n_classes)) if vocab is None else vocab

@@ -54,11 +54,16 @@ class Job:
         loop, loss_func = self.loop, self.loop.learn.loss_func
         functions = [loop.act, getcallable(loss_func, "activation"), getcallable(loss_func, "decodes")]
         loss = [getattr(loss_func, "__name__", type(loss_func).__name__), getattr(loss_func, "thresh", None)]
-        return {
+        identity = {
             "weights": weights_digest(loop.learn.model),
             "items": items_digest(self.feed, stat=True),
             "settings": digest([loop.layer, [describe(fn) for fn in functions], loss, self.settings]),
         }
+        if loop.drop:  # only then, so that a job that stopped at a skipped item may go on without it
+            identity["rules for skipped items"] = "drop"
+        if isinstance(self.feed, StreamFeed):  # its checksums cannot be dealt out anew
+            identity["ranks"] = str(self.team.share.world)
+        return identity
 
     def run(
         self,

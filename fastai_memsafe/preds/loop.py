@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelEpochException, CancelFitException, CancelValidException
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner, Recorder, ValueMetric
@@ -99,6 +99,10 @@ def borrowed(learn: Learner, cbs: Any = None) -> Iterator[None]:
             learn(["before_fit", "before_epoch"])
             yield
             learn("after_epoch")
+        except (CancelValidException, CancelEpochException, CancelFitException) as error:
+            raise RuntimeError(
+                "A callback ended the pass before its last batch, so there is no result. Remove it while predicting."
+            ) from error
         finally:
             learn("after_fit")  # where callbacks remove their hooks
 

@@ -12,8 +12,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from fastai.text.data import SortedDL
 
 from ..folders import check_space, in_ram
+from .batch import PredBatch
 from .feeds import Feed
 from ..sizes import MB, format_size
 
@@ -22,10 +24,16 @@ SMALL = 16 * MB  # What may as well be held in memory
 TEMP_REMEDY = "Set TMPDIR to a folder on a large disk, or use a reducer that keeps less."
 
 
-def expected_bytes(feed: Feed, arrays: Iterable[np.ndarray]) -> int:
-    "The size of a whole result, going by one batch's `arrays`. If the loader has no length, that of the batch."
-    n_batches = (feed.n_batches or 1) * feed.share.world
-    return sum(rows.nbytes * (feed.n_rows or len(rows) * n_batches) // max(len(rows), 1) for rows in arrays)
+def expected_bytes(feed: Feed, batch: PredBatch, arrays: Iterable[np.ndarray]) -> int:
+    "The size of a whole result, going by the `arrays` made of `batch`. If the loader has no length, their size."
+    n_rows = feed.n_rows or len(batch) * (feed.n_batches or 1) * feed.share.world
+    total = 0.0
+    for rows in arrays:
+        row_bytes = rows.nbytes / len(rows)
+        if isinstance(feed.dl, SortedDL) and rows.ndim > 1 and rows.shape[1:2] == batch.step.xb[0].shape[1:2]:
+            row_bytes *= min(2 * np.mean(feed.dl.res) / rows.shape[1], 1)  # the longest texts come first
+        total += row_bytes * n_rows
+    return int(total)
 
 
 def check_temp_space(n_bytes: int) -> None:

@@ -78,7 +78,7 @@ class _Augmenter:
         if not isinstance(preds := batch.preds, Tensor):
             raise TypeError("Test-time augmentation needs a model with one output, as it does in fastai.")
         if not self.checked:
-            check_temp_space(2 * expected_bytes(self.job.feed, [preds.numpy()]) // self.job.team.share.world)
+            check_temp_space(2 * expected_bytes(self.job.feed, batch, [preds.numpy()]) // self.job.team.share.world)
             self.checked = True
         if self.sums is not None:
             preds = torch.maximum(self._earlier(batch), preds) if self.use_max else self._earlier(batch) + preds

@@ -1,0 +1,168 @@
+"""What each rank does in `test_preds_ranks.py`: `python preds_on_ranks.py SCENARIO FOLDER`."""
+
+import operator
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import fastai.distributed  # noqa: F401
+import numpy as np
+import preds_learners as learners
+import torch
+import torch.distributed as dist
+from fastai.learner import Metric
+from fastai.metrics import CorpusBLEUMetric, DiceMulti, F1Score, Perplexity, accuracy
+from preds_learners import Batches, Points, points, points_dl
+from torch.utils.data import DataLoader as TorchLoader
+from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
+
+import fastai_memsafe.preds.tta  # noqa: F401
+from fastai_memsafe.preds.disk import ToDisk
+from fastai_memsafe.preds.gather import TopK
+from fastai_memsafe.preds.interpret import StreamedInterpretation
+from fastai_memsafe.preds.metrics import ReduceMetrics
+from fastai_memsafe.preds.nests import map_leaves
+from fastai_memsafe.preds.reducers import ConfusionCounts, Fold, Reducer, TopLosses
+from fastai_memsafe.ranks import all_gather, current_share
+
+FIELDS = ("inputs", "preds", "targs", "losses")
+
+
+def as_lists(value):
+    if hasattr(value, "fields"):
+        return map_leaves(as_lists, value.fields)
+    return [np.array(row) for row in value] if hasattr(value, "offsets") else np.array(value)
+
+
+def all_reducers(learn, folder, *metrics, **options):
+    with warnings.catch_warnings(action="ignore"):
+        scores = ReduceMetrics(
+            *metrics or [accuracy, F1Score(average="macro"), MulticlassF1Score(3), MulticlassAUROC(3)]
+        )
+    count = Fold(lambda n, batch: n + len(batch), 0, merge=operator.add)
+    reducers = [
+        None,
+        lambda b: b.inputs,
+        TopK(2),
+        TopLosses(3),
+        ConfusionCounts(),
+        scores,
+        count,
+        ToDisk(folder, FIELDS),
+    ]
+    return map_leaves(as_lists, learn.get_preds_streamed(reducer=reducers, **options))
+
+
+def results(folder):
+    "What must not depend on the number of ranks."
+    lm_metrics = accuracy, Perplexity(), CorpusBLEUMetric()
+    return {
+        "points": all_reducers(points(), folder / "points"),
+        "workers": all_reducers(points(), folder / "workers", dl=points_dl(workers=1)),
+        "one item": all_reducers(points(), folder / "one", accuracy, MulticlassF1Score(3), dl=points_dl(1)),
+        "skips": all_reducers(points(), folder / "skips", dl=points_dl(skip=[1, 4, 5, 6, 7, 22]), on_skip="drop"),
+        "pytorch": all_reducers(points(), folder / "pytorch", dl=TorchLoader(Points(), batch_size=4)),
+        "stream": all_reducers(points(), folder / "stream", dl=iter(list(points_dl()))),
+        "masks": all_reducers(learners.segmentation(), folder / "masks", DiceMulti()),
+        "sorted": all_reducers(learners.text_classifier(), folder / "sorted"),
+        "language model": all_reducers(learners.language_model(), folder / "lm", *lm_metrics),
+        "two rows": all_reducers(learners.language_model(bs=2), folder / "lm2", *lm_metrics),
+        "tta": learners.vision().tta_streamed(n=2),
+        "interpretation": StreamedInterpretation.from_learner(learners.vision()).top_losses(),
+    }
+
+
+def shares(learn):
+    seen = Batches()
+    rows = Fold(lambda rows, batch: rows + [batch.idxs.tolist()], [], merge=operator.add)
+    return learn.get_preds_streamed(reducer=rows, cbs=seen), seen.numbers
+
+
+class Unmergeable(Reducer):
+    def update(self, batch):
+        raise AssertionError("The pass began.")
+
+
+class Unpicklable(ConfusionCounts):
+    def __init__(self):
+        self.lock = threading.Lock()
+
+
+def refusals():
+    rank, stateful, drifted = current_share().rank, points(), points()
+    stateful.model.reset = lambda: None
+    drifted.model[0].bias.data += rank
+    calls = {
+        "no merge": (points(), {"reducer": Unmergeable()}),
+        "no pickle": (points(), {"reducer": Unpicklable()}),
+        "fold": (points(), {"reducer": Fold(max, 0)}),
+        "metric": (points(), {"reducer": ReduceMetrics(Metric())}),
+        "shuffled": (points(), {"reducer": ConfusionCounts(), "dl": TorchLoader(Points(), shuffle=True)}),
+        "stateful": (stateful, {}),
+        "weights": (drifted, {}),
+        "items": (points(), {"dl": points_dl(seed=rank)}),
+        "streams": (points(), {"dl": list(points_dl(seed=rank))}),
+        "skip": (points(), {"dl": points_dl(skip=[5])}),
+    }
+    outcomes = {}
+    for name, (learn, options) in calls.items():
+        seen = Batches()
+        try:
+            learn.get_preds_streamed(cbs=seen, **options)
+        except (TypeError, ValueError) as error:
+            outcomes[name] = str(error), seen.numbers
+    return outcomes
+
+
+def around_distrib_ctx(folder):
+    learn = points()
+    with learn.distrib_ctx(sync_bn=False):
+        inside, cbs = all_reducers(learn, folder / "inside"), [type(cb).__name__ for cb in learn.cbs]
+    return {"inside": inside, "after": all_reducers(learn, folder / "after"), "cbs": cbs}
+
+
+def everything(folder):
+    rank = current_share().rank
+    return {
+        "results": results(folder),
+        "shares": (shares(points()), shares(learners.language_model())),
+        "refusals": refusals(),
+        "context": around_distrib_ctx(folder),
+        "alone": points().get_preds_streamed(shard=False) if rank == 0 else None,
+        "gathered": all_gather(rank),
+    }
+
+
+def die():
+    time.sleep(0.5)  # the others finish their shares meanwhile
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def crash(folder):
+    "Rank 1 dies in its second batch."
+    points().get_preds_streamed(reducer=ToDisk(folder / "out"), cbs=Batches({1: die} if dist.get_rank() == 1 else {}))
+
+
+def resume(folder):
+    ran = {}
+    for name in "out", "from_one":
+        seen = Batches()
+        points().get_preds_streamed(reducer=ToDisk(folder / name, resume=True), cbs=seen)
+        ran[name] = seen.numbers
+    return ran
+
+
+if __name__ == "__main__":
+    scenario, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch.set_num_threads(1)
+    meeting = (folder / f"{scenario.__name__}.meeting").as_uri()
+    dist.init_process_group("gloo", meeting, timedelta(seconds=120), world, rank)
+    (folder / f"{scenario.__name__}-{rank}.pkl").write_bytes(pickle.dumps(scenario(folder)))
+    dist.destroy_process_group()

@@ -1,0 +1,118 @@
+"""Real gloo processes beside one process."""
+
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+
+import preds_on_ranks
+import pytest
+from preds_learners import Batches, assert_same, points, throw
+
+from fastai_memsafe.preds.disk import ToDisk
+from fastai_memsafe.preds.saved import load_preds
+
+
+def launch(scenario, world, folder):
+    "Run `scenario` on `world` ranks, and return their exit codes."
+    command = [sys.executable, preds_on_ranks.__file__, scenario, folder]
+    shared = {
+        "WORLD_SIZE": str(world),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "ACCELERATE_USE_CPU": "true",
+        "OMP_NUM_THREADS": "1",
+    }
+    shared |= {"LOCAL_WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "PYTHONWARNINGS": "ignore"}
+    ranks = [
+        subprocess.Popen(command, env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(world)
+    ]
+    try:
+        return [rank.wait(timeout=300) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def outcomes(scenario, world, folder):
+    assert launch(scenario, world, folder) == [0] * world
+    return [pickle.loads((folder / f"{scenario}-{rank}.pkl").read_bytes()) for rank in range(world)]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return preds_on_ranks.results(tmp_path_factory.mktemp("alone"))
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, tmp_path_factory):
+    return outcomes("everything", request.param, tmp_path_factory.mktemp("ranks"))
+
+
+def test_every_rank_gets_the_result_of_one_process(ranks, alone):
+    for rank in ranks:
+        for name, expected in alone.items():
+            print(name)
+            assert_same(rank["results"][name], expected)
+
+
+def test_inside_and_after_distrib_ctx(ranks, alone):
+    for rank in ranks:
+        assert "DistributedTrainer" in rank["context"]["cbs"]
+        assert_same([rank["context"]["inside"], rank["context"]["after"]], [alone["points"]] * 2)
+
+
+def test_items_are_split_by_batch_and_a_language_model_by_row(ranks):
+    world = len(ranks)
+    for number, rank in enumerate(ranks):
+        (batches, ran), (windows, ran_windows) = rank["shares"]
+        assert sorted(sum(batches, [])) == list(range(23)) and len(ran) == 6 // world
+        assert sorted(sum(windows, [])) == list(range(24)) and len(ran_windows) == 6
+        assert {idx % 4 for idxs in windows[6 * number :][:6] for idx in idxs} == set(range(number, 4, world))
+
+
+@pytest.mark.parametrize(
+    "case, message",
+    [
+        ("no merge", "merge(other)"),
+        ("no pickle", "picklable"),
+        ("fold", "merge="),
+        ("metric", "cannot merge"),
+        ("shuffled", "shuffles"),
+        ("stateful", "`reset`"),
+        ("weights", "different weights"),
+        ("items", "different items"),
+    ],
+)
+def test_what_cannot_be_shared_is_refused_before_the_pass(ranks, case, message):
+    for rank in ranks:
+        error, ran = rank["refusals"][case]
+        assert message in error and ran == []
+
+
+def test_an_error_on_one_rank_reaches_all_and_they_stay_in_step(ranks):
+    for rank in ranks:
+        assert "Item 5" in rank["refusals"]["skip"][0] and "different items" in rank["refusals"]["streams"][0]
+        assert rank["gathered"] == list(range(len(ranks)))
+
+
+def test_one_rank_can_predict_alone(ranks):
+    assert_same(ranks[0]["alone"], points().get_preds())
+
+
+def test_a_dead_rank_leaves_a_result_that_any_number_of_ranks_resume(tmp_path):
+    assert 0 not in launch("crash", 2, tmp_path)
+    with pytest.raises(FileNotFoundError, match="unfinished"):
+        load_preds(tmp_path / "out")
+    learn, seen = points(), Batches()
+    shutil.copytree(tmp_path / "out", tmp_path / "to_one")
+    learn.get_preds_streamed(reducer=ToDisk(tmp_path / "to_one", resume=True), cbs=seen)
+    assert seen.numbers == [2, 3, 4, 5]
+
+    with pytest.raises(KeyboardInterrupt):
+        learn.get_preds_streamed(reducer=ToDisk(tmp_path / "from_one"), cbs=Batches({4: throw(KeyboardInterrupt())}))
+    assert outcomes("resume", 2, tmp_path) == [{"out": [], "from_one": [2]}, {"out": [1, 2], "from_one": [2]}]
+    for name in "out", "to_one", "from_one":
+        saved = load_preds(tmp_path / name)
+        assert_same((saved.preds, saved.targs), learn.get_preds())

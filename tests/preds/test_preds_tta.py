@@ -1,0 +1,93 @@
+"""`tta_streamed` beside `tta`, under the same seed."""
+
+import pytest
+import torch
+from fastai.metrics import accuracy, accuracy_multi, mae
+from fastai.torch_core import set_seed
+from fastai.vision.all import IntToFloatTensor, RandomResizedCrop, ToTensor, aug_transforms
+from preds_learners import Batches, assert_same, multi_label, points, regression, throw, vision
+
+import fastai_memsafe.preds.tta  # noqa: F401
+from fastai_memsafe.preds.disk import ToDisk
+from fastai_memsafe.preds.metrics import ReduceMetrics
+from fastai_memsafe.preds.reducers import ConfusionCounts
+
+
+def augmented(make=vision):
+    return make(item_tfms=RandomResizedCrop(8), batch_tfms=aug_transforms())
+
+
+def seeded(fn, **options):
+    set_seed(3)
+    return fn(**options)
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 1, "beta": 0.7}, {"n": 2, "beta": None}, {"n": 3, "use_max": True}])
+def test_the_same_seed_gives_ttas_numbers(options):
+    learn = augmented()
+    assert_same(seeded(learn.tta_streamed, **options), seeded(learn.tta, **options))
+    assert learn.dls.valid.dataset.split_idx == 1
+
+
+def test_the_passes_are_augmented():
+    learn = augmented()
+    (blend, plain), _ = learn.tta_streamed(beta=None)
+    assert_same(plain, learn.get_preds()[0])
+    assert not torch.allclose(blend, plain, atol=1e-4)
+
+
+def test_a_given_loader_with_workers_and_other_transforms():
+    learn = vision()
+    tfms = {"item_tfms": [ToTensor], "batch_tfms": [IntToFloatTensor, *aug_transforms()]}
+    options = {"dl": learn.dls.valid.new(num_workers=2), "n": 2, **tfms}
+    assert_same(seeded(learn.tta_streamed, **options), seeded(learn.tta, **options))
+
+
+def test_the_training_set_gets_a_plain_pass_too():
+    learn = augmented()
+    (_, plain), _ = learn.tta_streamed(0, n=1, beta=None)
+    assert_same(plain, learn.get_preds(dl=learn.dls.test_dl(learn.dls.train.items, with_labels=True))[0])
+    assert learn.dls.train.dataset.split_idx == 0
+
+
+@pytest.mark.parametrize(
+    "make, metric, on_preds",
+    [
+        (vision, accuracy, accuracy),
+        (multi_label, accuracy_multi, lambda *result: accuracy_multi(*result, sigmoid=False)),
+        (regression, mae, mae),
+    ],
+)
+def test_metrics_judge_the_blend(make, metric, on_preds):
+    (preds, targs), scores = augmented(make).tta_streamed(n=2, reducer=[None, ReduceMetrics(metric)])
+    assert list(scores.values()) == pytest.approx([on_preds(preds, targs).item()])
+
+
+def test_losses_and_counts_are_those_of_the_blend():
+    (preds, targs), losses, counts = augmented().tta_streamed(reducer=[None, lambda b: b.losses, ConfusionCounts()])
+    assert_same(losses, torch.nn.functional.nll_loss(preds.log(), targs, reduction="none"))
+    assert counts.trace() == (preds.argmax(1) == targs).sum()
+    with pytest.raises(ValueError, match="beta"):
+        augmented().tta_streamed(beta=None, reducer=lambda batch: batch.losses)
+
+
+def test_resuming(tmp_path):
+    learn, seen = vision(), Batches()
+
+    def stop_late(batch):
+        return throw(KeyboardInterrupt())() if batch.number == 1 else batch.idxs
+
+    with pytest.raises(KeyboardInterrupt):
+        learn.tta_streamed(n=2, reducer=[ToDisk(tmp_path), stop_late])
+    with pytest.raises(ValueError, match="settings differ"):
+        learn.tta_streamed(n=3, reducer=ToDisk(tmp_path, resume=True))
+    saved = learn.tta_streamed(n=2, reducer=ToDisk(tmp_path, resume=True), cbs=seen)
+    assert seen.numbers == [2, 2, 2]
+    assert_same(saved.preds, learn.tta(n=2)[0])
+
+
+def test_what_cannot_be_augmented_is_refused():
+    with pytest.raises(TypeError, match="Datasets"):
+        points().tta_streamed()
+    with pytest.raises(ValueError, match="at least 1"):
+        vision().tta_streamed(n=0)
