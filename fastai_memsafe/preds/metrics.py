@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['TorchMetric', 'ReduceMetrics']
 
-# %% ../../nbs/api/preds/metrics.ipynb #9b7038aa
+# %% ../../nbs/api/preds/metrics.ipynb #a2efefae
 import sys
 import warnings
 from copy import copy, deepcopy
 from itertools import count
 from typing import Any, Self
 
+import torch
 from fastai.learner import AvgLoss, AvgMetric, Metric, mk_metric
 from fastai.metrics import AccumMetric, CorpusBLEUMetric, Dice, DiceMulti
 from fastcore.basics import camel2snake, detuplify, getcallable
@@ -142,7 +143,7 @@ def _can_merge(metric: Any) -> bool:
         return False
     return True
 
-# %% ../../nbs/api/preds/metrics.ipynb #c4a2f250
+# %% ../../nbs/api/preds/metrics.ipynb #eafdcc1c
 class ReduceMetrics(Reducer):
     "A dict of scores by name. `metrics` are fastai metrics, functions of `(pred, targ)` or torchmetrics objects."
 
@@ -167,6 +168,8 @@ class ReduceMetrics(Reducer):
         self.n_batches += 1
         for metric in self.metrics.values():
             metric.accumulate(batch.step)
+            if isinstance(total := vars(metric).get("total"), Tensor) and total.dtype == torch.float32:
+                metric.total = total.cpu().double()  # a float32 sum stops counting single items at 17 million
 
     def merge(self, other: Self) -> None:
         self.n_batches += other.n_batches

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Reducer', 'check_k', 'Fold', 'TopLosses', 'ConfusionCounts', 'NotSingleLabelError']
 
-# %% ../../nbs/api/preds/reducers.ipynb #6a3ce558
+# %% ../../nbs/api/preds/reducers.ipynb #0c7a981f
 import operator
 from collections.abc import Callable
 from copy import deepcopy
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .batch import PredBatch, class_axis
+from .identity import digest
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc
 class Reducer:
@@ -41,14 +43,14 @@ def check_k(k: int) -> int:
         raise ValueError(f"`k` must be at least 1, not {k}.")
     return k
 
-# %% ../../nbs/api/preds/reducers.ipynb #aa275ca9
+# %% ../../nbs/api/preds/reducers.ipynb #be99f25c
 class Fold(Reducer):
     "An accumulator."
 
     def __init__(
         self,
         fn: Callable[[Any, PredBatch], Any],  # Returns the next state
-        init: Any,  # The first state, on every rank; it is copied for each pass
+        init: Any,  # The first state; it is copied for each pass
         *,
         merge: Callable[[Any, Any], Any] | None = None,  # Returns two ranks' states as one
     ) -> None:
@@ -66,15 +68,26 @@ class Fold(Reducer):
     def merge(self, other: Self) -> None:
         if self.merge_states is None:
             raise TypeError("This `Fold` has no way to combine two states. Give it one, as in `merge=operator.add`.")
-        self.state = self.merge_states(self.state, other.state)
+        states = [state for state in (self.state, other.state) if state is not None]
+        self.state = reduce(self.merge_states, states) if states else None
 
     def result(self) -> Any:
         return self.state
 
     def check_merge(self) -> None:
-        "Raise if `merge` would."
-        if self.merge_states is None:
-            self.merge(self)
+        "Raise unless merging can give the result of one process."
+        merged, digests = Fold(self.fn, self.init, merge=self.merge_states), set()
+        merged.reset()
+        for _ in range(2):  # the first merge may change the state's type
+            self.reset()
+            merged.merge(self)
+            digests.add(digest(merged.state))
+        self.reset()
+        if len(digests) > 1:
+            raise ValueError(
+                f"Every rank starts this `Fold` from {self.init!r}, so merging would count that several times. "
+                "Start from a neutral state, such as 0 for a sum, and add the rest to the result."
+            )
 
 # %% ../../nbs/api/preds/reducers.ipynb #d095213e
 class TopLosses(Reducer):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['run_job']
 
-# %% ../../nbs/api/preds/stream.ipynb #373e6192
+# %% ../../nbs/api/preds/stream.ipynb #2a10a934
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,7 +24,15 @@ from .nests import leaves, map_leaves
 from .team import Team
 from ..ranks import WHOLE, current_share
 
-# %% ../../nbs/api/preds/stream.ipynb #beba4d71
+# %% ../../nbs/api/preds/stream.ipynb #d96b657a
+def _is_metric(given: Any) -> bool:
+    "Whether `given` is a metric object, or a function that needs more than a batch, as `accuracy` does."
+    if hasattr(given, "accumulate") or hasattr(given, "compute"):
+        return True
+    parameters = inspect.signature(given).parameters.values() if inspect.isfunction(given) else ()
+    return sum(p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters) > 1
+
+
 def _as_reducer(given: Any) -> Any:
     if given is None:
         return Gather(lambda batch: (batch.preds, batch.targs), empty=(None, None))
@@ -31,8 +40,7 @@ def _as_reducer(given: Any) -> Any:
         given = given()
     if all(hasattr(given, method) for method in ("reset", "update", "result")):
         return given
-    is_metric = hasattr(given, "accumulate") or hasattr(given, "compute")
-    if is_metric or not callable(given):
+    if (is_metric := _is_metric(given)) or not callable(given):
         remedy = "Wrap a metric in `ReduceMetrics`." if is_metric else "To write to a folder, pass `ToDisk(path)`."
         raise TypeError(
             f"A reducer is a function of a batch, or has `reset`, `update` and `result`, but got {given!r}. {remedy}"

@@ -1,15 +1,13 @@
-"""What each rank does in `test_preds_ranks.py`: `python preds_on_ranks.py SCENARIO FOLDER`."""
+"""What each rank does in `test_preds_ranks.py`."""
 
 import operator
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import warnings
 from datetime import timedelta
-from pathlib import Path
 
 import fastai.distributed  # noqa: F401
 import numpy as np
@@ -54,6 +52,7 @@ def all_reducers(learn, folder, *metrics, **options):
         ConfusionCounts(),
         scores,
         count,
+        Fold(lambda worst, batch: max(worst or 0, batch.losses.max().item()), None, merge=max),
         ToDisk(folder, FIELDS),
     ]
     return map_leaves(as_lists, learn.get_preds_streamed(reducer=reducers, **options))
@@ -102,6 +101,7 @@ def refusals():
         "no merge": (points(), {"reducer": Unmergeable()}),
         "no pickle": (points(), {"reducer": Unpicklable()}),
         "fold": (points(), {"reducer": Fold(max, 0)}),
+        "counted twice": (points(), {"reducer": Fold(lambda n, batch: n + len(batch), 10, merge=operator.add)}),
         "metric": (points(), {"reducer": ReduceMetrics(Metric())}),
         "shuffled": (points(), {"reducer": ConfusionCounts(), "dl": TorchLoader(Points(), shuffle=True)}),
         "stateful": (stateful, {}),
@@ -158,10 +158,11 @@ def resume(folder):
     return ran
 
 
-if __name__ == "__main__":
-    scenario, folder = globals()[sys.argv[1]], Path(sys.argv[2])
-    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.set_num_threads(1)
+def run_rank(scenario, rank, world, folder):
+    "Join the others as a launcher would have us, and save what `scenario` returns."
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", ACCELERATE_USE_CPU="true")
+    torch.set_num_threads(1)  # a forked process has none of its parent's threads
     meeting = (folder / f"{scenario.__name__}.meeting").as_uri()
     dist.init_process_group("gloo", meeting, timedelta(seconds=120), world, rank)
     (folder / f"{scenario.__name__}-{rank}.pkl").write_bytes(pickle.dumps(scenario(folder)))

@@ -1,12 +1,10 @@
 """Real gloo processes beside one process."""
 
-import os
+import multiprocessing
 import pickle
 import shutil
-import subprocess
-import sys
 
-import preds_on_ranks
+import preds_on_ranks as on_ranks
 import pytest
 from preds_learners import Batches, assert_same, points, throw
 
@@ -16,38 +14,29 @@ from fastai_memsafe.preds.saved import load_preds
 
 def launch(scenario, world, folder):
     "Run `scenario` on `world` ranks, and return their exit codes."
-    command = [sys.executable, preds_on_ranks.__file__, scenario, folder]
-    shared = {
-        "WORLD_SIZE": str(world),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "ACCELERATE_USE_CPU": "true",
-        "OMP_NUM_THREADS": "1",
-    }
-    shared |= {"LOCAL_WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "PYTHONWARNINGS": "ignore"}
-    ranks = [
-        subprocess.Popen(command, env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
-        for rank in range(world)
-    ]
-    try:
-        return [rank.wait(timeout=300) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    fork = multiprocessing.get_context("fork")  # a new interpreter would spend most of its time importing
+    ranks = [fork.Process(target=on_ranks.run_rank, args=(scenario, rank, world, folder)) for rank in range(world)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(timeout=150)
+        rank.kill()
+    return [rank.exitcode for rank in ranks]
 
 
 def outcomes(scenario, world, folder):
     assert launch(scenario, world, folder) == [0] * world
-    return [pickle.loads((folder / f"{scenario}-{rank}.pkl").read_bytes()) for rank in range(world)]
+    return [pickle.loads((folder / f"{scenario.__name__}-{rank}.pkl").read_bytes()) for rank in range(world)]
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    return preds_on_ranks.results(tmp_path_factory.mktemp("alone"))
+    return on_ranks.results(tmp_path_factory.mktemp("alone"))
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
-    return outcomes("everything", request.param, tmp_path_factory.mktemp("ranks"))
+    return outcomes(on_ranks.everything, request.param, tmp_path_factory.mktemp("ranks"))
 
 
 def test_every_rank_gets_the_result_of_one_process(ranks, alone):
@@ -78,6 +67,7 @@ def test_items_are_split_by_batch_and_a_language_model_by_row(ranks):
         ("no merge", "merge(other)"),
         ("no pickle", "picklable"),
         ("fold", "merge="),
+        ("counted twice", "neutral"),
         ("metric", "cannot merge"),
         ("shuffled", "shuffles"),
         ("stateful", "`reset`"),
@@ -102,7 +92,7 @@ def test_one_rank_can_predict_alone(ranks):
 
 
 def test_a_dead_rank_leaves_a_result_that_any_number_of_ranks_resume(tmp_path):
-    assert 0 not in launch("crash", 2, tmp_path)
+    assert 0 not in launch(on_ranks.crash, 2, tmp_path)
     with pytest.raises(FileNotFoundError, match="unfinished"):
         load_preds(tmp_path / "out")
     learn, seen = points(), Batches()
@@ -112,7 +102,7 @@ def test_a_dead_rank_leaves_a_result_that_any_number_of_ranks_resume(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         learn.get_preds_streamed(reducer=ToDisk(tmp_path / "from_one"), cbs=Batches({4: throw(KeyboardInterrupt())}))
-    assert outcomes("resume", 2, tmp_path) == [{"out": [], "from_one": [2]}, {"out": [1, 2], "from_one": [2]}]
+    assert outcomes(on_ranks.resume, 2, tmp_path) == [{"out": [], "from_one": [2]}, {"out": [1, 2], "from_one": [2]}]
     for name in "out", "to_one", "from_one":
         saved = load_preds(tmp_path / name)
         assert_same((saved.preds, saved.targs), learn.get_preds())

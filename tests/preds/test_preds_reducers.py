@@ -10,7 +10,7 @@ import torchmetrics as tm
 from fastai.learner import load_learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from fastai.metrics import DiceMulti, F1Score, F1ScoreMulti, R2Score, accuracy, accuracy_multi, foreground_acc
-from preds_learners import assert_same, language_model, multi_label, points, regression, segmentation, vision
+from preds_learners import assert_same, language_model, multi_label, points, points_dl, regression, segmentation, vision
 from sklearn.metrics import confusion_matrix, roc_auc_score
 from torch import nn
 from torchmetrics.classification import (
@@ -111,12 +111,12 @@ def test_a_large_result_is_a_writable_mapped_file_that_leaves_no_trace(tmp_path,
     assert_same(wide.neg_()[:, -1], -learn.get_preds(with_loss=True)[2])
 
 
-@pytest.mark.parametrize("make, axis", [(vision, 1), (segmentation, 1)])
-def test_top_k_and_top_losses(make, axis):
+@pytest.mark.parametrize("make", [vision, segmentation])
+def test_top_k_and_top_losses(make):
     learn = make()
     preds, _, losses = learn.get_preds(with_loss=True)
     results = learn.get_preds_streamed(reducer=[TopK(2), TopLosses(5), TopLosses(99, largest=False)])
-    assert_same(results, [tuple(preds.topk(2, axis)), tuple(losses.topk(5)), tuple(losses.sort())])
+    assert_same(results, [tuple(preds.topk(2, 1)), tuple(losses.topk(5)), tuple(losses.sort())])
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,15 @@ def test_fastai_metrics_equal_validate(make, metrics):
     learn = make()
     learn.metrics = metrics * 2
     scores = learn.get_preds_streamed(reducer=ReduceMetrics(learn.metrics))
-    assert list(scores.values()) == learn.validate()[1:]
+    assert list(scores.values()) == pytest.approx(learn.validate()[1:], rel=1e-6)
     assert {learn.metrics[0].name, f"{learn.metrics[0].name}_2"} <= scores.keys()
+
+
+def test_a_sum_keeps_counting_beyond_float32():
+    values = iter([2.0**26] + [1.0] * 22)
+    metric = ReduceMetrics(lambda pred, targ: torch.tensor(next(values)))
+    [mean] = points().get_preds_streamed(dl=points_dl(bs=1), reducer=metric).values()
+    assert round(mean * 23) == 2**26 + 22
 
 
 @pytest.mark.parametrize("loss_func", [BCEWithLogitsLossFlat(), nn.BCEWithLogitsLoss()])
