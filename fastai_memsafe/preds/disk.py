@@ -26,7 +26,7 @@ from .saved import RAGGED_PARTS, SavedPreds, load_preds, result_folder
 from .spool import expected_bytes
 from .table import Table, split_fields
 
-# %% ../../nbs/api/preds/disk.ipynb #0328b7f1
+# %% ../../nbs/api/preds/disk.ipynb #cf676a39
 _FIELDS = ("inputs", "preds", "targs", "decoded", "losses", "token_losses", "idxs")
 _NO_ROOM = "Free some space and pass `resume=True`, choose another folder, or store less with `dtype=` or `fields=`."
 
@@ -149,7 +149,7 @@ class ToDisk(RowReducer):
 
     def _publish(self) -> None:
         write_json(self.folder.work / "finishing.json", True)  # from here on, rows must not be written again
-        finisher = Finisher(self.table, durable=True, remedy=_NO_ROOM)
+        finisher = Finisher(self.table, durable=True, remedy=_NO_ROOM, check_in=self.job.team.check_in)
         description = finisher.run()
         description["fields"] = dict.fromkeys(self.fields) | description["fields"]
         self.folder.publish(finisher.names, **description, identity=self.identity)

@@ -6,20 +6,25 @@
 __all__ = ['UNKNOWN_POSITIONS', 'Fed', 'Windows', 'Feed', 'PlannedFeed', 'TorchFeed', 'StreamFeed', 'WatchedFeed', 'whole_loader',
            'open_feed']
 
-# %% ../../nbs/api/preds/feeds.ipynb #ffbf2214
+# %% ../../nbs/api/preds/feeds.ipynb #99276eb7
+import os
 import sys
 import traceback
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
+from fastai.data.core import DataLoaders, FilteredBase
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import find_bs
+from fastcore.foundation import L
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset, SequentialSampler
 
@@ -241,9 +246,17 @@ class WatchedFeed(StreamFeed):
             raise ValueError(f'An item raised `SkipItemException`. {remedy}, or pass `on_skip="drop"` to leave it out.')
         return item
 
-# %% ../../nbs/api/preds/feeds.ipynb #360116b5
+# %% ../../nbs/api/preds/feeds.ipynb #08611bcc
 def whole_loader(dls: Any, ds_idx: int, dl: Any) -> Any:
     "The loader to predict on: `dl`, or else `dls[ds_idx]`."
+    if not isinstance(ds_idx, Integral):
+        raise TypeError(f"`ds_idx` must be a number, not a {type(ds_idx).__name__}. Pass a loader as `dl=`.")
+    first = dl[0] if isinstance(dl, list | L) and len(dl) else dl
+    if isinstance(dl, DataLoaders | FilteredBase | pd.DataFrame) or isinstance(first, str | os.PathLike):
+        raise TypeError(
+            f"`dl` must be one loader, but this {type(dl).__name__} does not yield batches. "
+            "Pass `dls.valid`, or `dls.test_dl(items)` for new items."
+        )
     chosen = dls[ds_idx] if dl is None else dl
     distributed = sys.modules.get("fastai.distributed")  # importing it needs accelerate
     if distributed and isinstance(chosen, distributed.DistributedDL):

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Finisher']
 
-# %% ../../nbs/api/preds/finish.ipynb #95c886c9
+# %% ../../nbs/api/preds/finish.ipynb #986447b6
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,21 @@ from ..folders import check_space
 from .table import Column, Table
 from ..sizes import MB
 
-# %% ../../nbs/api/preds/finish.ipynb #033d625f
+# %% ../../nbs/api/preds/finish.ipynb #cb4d26c8
 _CHUNK_BYTES = 4 * MB
 
 
 class Finisher:
-    "Turns a `table` that every rank has written into finished files. They are made `durable` if they are to be kept."
+    "Turns a `table` that every rank has written into finished files."
 
-    def __init__(self, table: Table, durable: bool, remedy: str) -> None:
-        self.table, self.durable, self.remedy = table, durable, remedy
+    def __init__(
+        self,
+        table: Table,
+        durable: bool,  # Whether to wait for the disk, as for files that are to be kept
+        remedy: str,  # What to advise if the disk is too small
+        check_in: Callable[[], None] = lambda: None,  # Called during a long copy, so that waiting ranks do not time out
+    ) -> None:
+        self.table, self.durable, self.remedy, self.check_in = table, durable, remedy, check_in
         self.seen = table.file("seen", np.bool_)
         self.n_slots, self.n_rows = self.seen.rows_written(), 0
         self.names: list[str] = []
@@ -63,6 +69,7 @@ class Finisher:
             for chunk in chunks:
                 file.write(n_rows, chunk)
                 n_rows += len(chunk)
+                self.check_in()
             file.finish(n_rows, sync=self.durable)
         return n_rows
 

@@ -127,7 +127,7 @@ def _snapshot(t: Tensor) -> Tensor:
     "A copy, since a later layer may work in place; widened, as fastai widens a half-precision prediction."
     return t.to(torch.float32 if t.dtype in (torch.float16, torch.bfloat16) else t.dtype, copy=True)
 
-# %% ../../nbs/api/preds/loop.ipynb #5e5fe27b
+# %% ../../nbs/api/preds/loop.ipynb #8464aa5a
 class Loop:
     "Runs passes on `learn`, which must be `borrowed`."
 
@@ -164,6 +164,8 @@ class Loop:
             learn("after_validate")
 
     def _predict(self, feed: Feed, fed: Fed, deliver: Callable[[PredBatch], None]) -> None:
+        if isinstance(fed.data, Tensor | np.ndarray):  # fastai would take its first row for the input
+            raise TypeError("A batch must be a tuple, but the loader yields bare tensors. Return each item as `(x,)`.")
         learn, taken, autocasting = self.learn, self.learn.gather_preds.taken, _autocasting()
         try:
             learn.one_batch(fed.number, fed.data)

@@ -39,10 +39,13 @@ class Ragged(Sequence):
     def __repr__(self) -> str:
         return f"Ragged({len(self):,} rows of {self.values.dtype})"
 
-# %% ../../nbs/api/preds/saved.ipynb #9a00c4ff
+# %% ../../nbs/api/preds/saved.ipynb #8ef63dd7
 def result_folder(path: str | os.PathLike) -> ResultFolder:
     "The folder of a prediction result."
-    return ResultFolder(path, "prediction result", version=1)
+    folder = ResultFolder(path, "prediction result", version=1)
+    if folder.path.is_file():
+        raise NotADirectoryError(f"{folder.path} is a file. Pass a folder: each field is a `.npy` file in it.")
+    return folder
 
 
 def read_fields(description: dict[str, Any], load: Callable[[str], Any]) -> dict[str, Any]:

@@ -239,6 +239,8 @@ def test_a_truncated_or_missing_result_does_not_load(tmp_path):
     with pytest.raises(FileNotFoundError, match="no prediction result"):
         load_preds(tmp_path / "nothing")
     points().get_preds_streamed(reducer=ToDisk(tmp_path))
+    with pytest.raises(NotADirectoryError, match="Pass a folder"):
+        load_preds(tmp_path / "preds.npy")
     os.truncate(tmp_path / "preds.npy", 300)
     with pytest.raises(ValueError, match="truncated"):
         load_preds(tmp_path)

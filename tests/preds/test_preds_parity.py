@@ -160,6 +160,22 @@ def test_a_loader_that_regroups_items_is_refused():
         points().get_preds_streamed(dl=Regrouping(Points(), bs=4, num_workers=0))
 
 
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (lambda learn: {"ds_idx": learn.dls.valid}, "dl="),
+        (lambda learn: {"dl": learn.dls}, "dls.valid"),
+        (lambda learn: {"dl": learn.dls.valid_ds}, "test_dl"),
+        (lambda learn: {"dl": ["cat.jpg"]}, "test_dl"),
+        (lambda learn: {"dl": TorchLoader(torch.zeros(5, 3, 8, 8), batch_size=2)}, "bare tensors"),
+    ],
+)
+def test_what_is_not_a_loader_is_named(options, message):
+    learn = vision()
+    with pytest.raises(TypeError, match=message):
+        learn.get_preds_streamed(**options(learn))
+
+
 def test_no_items(tmp_path):
     reducers = [None, idxs, TopK(2), TopLosses(2), ReduceMetrics(accuracy), ToDisk(tmp_path)]
     default, rows, top, worst, scores, saved = points().get_preds_streamed(dl=points_dl(0), reducer=reducers)
