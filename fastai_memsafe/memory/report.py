@@ -86,7 +86,7 @@ def describe_hoard(hoard: Hoard) -> str:
         )
     return f"The callback `{hoard.owner}` keeps {size} in lists. Keep a summary instead, or clear them every epoch."
 
-# %% ../../nbs/api/memory/report.ipynb #05a1e2ac
+# %% ../../nbs/api/memory/report.ipynb #9e610804
 COPIED = 32 * MB  # More than a worker copies just by running Python
 MANY_ITEMS = 20_000  # With fewer, what is copied is the model and its optimizer
 
@@ -107,7 +107,7 @@ def _copying(passes: Sequence[Pass]) -> str | None:
         return None
     return (
         f"Workers copy the dataset's items: each copied {format_size(copied)} from the main process, because reading "
-        "a Python object writes to it. Call `pack_items(dls)` before the fit, and delete your own list of the items."
+        "a Python object writes to it. Call `pack_items(dls)` before the fit."
     )
 
 
