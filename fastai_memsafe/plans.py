@@ -82,10 +82,12 @@ def why_unplannable(dl: Any) -> str | None:
             return f"it has its own `{name}`"
     return None
 
-# %% ../nbs/api/plans.ipynb #4d5e82b2
+# %% ../nbs/api/plans.ipynb #ab590602
 def _epoch_order(dl: DataLoader) -> np.ndarray:
     "An array, because workers copy every page of a list that they walk."
     idxs = dl.get_idxs()
+    if isinstance(idxs, np.ndarray) and idxs.dtype == np.int64 and hasattr(type(dl), "plan_epoch"):
+        return idxs  # our own loaders make a new one for each epoch
     if not isinstance(idxs, Sized):  # it may never end
         idxs = list(islice(idxs, len(dl) * dl.bs if has_own(dl, "__len__") else dl.n))
     return np.fromiter(idxs, np.int64 if isinstance(next(iter(idxs), 0), Integral) else object)

@@ -1,6 +1,7 @@
 """One test for each private name of fastai and torch that we use, so that a release which moves one fails by name."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,3 +45,18 @@ def test_pinned_reaches_every_tensor(monkeypatch):
 def test_plain_tensors_bypasses_subclasses():
     with internals.plain_tensors():
         assert type(TensorBase([1]) + 1) is torch.Tensor
+
+
+def test_wrap_distributed_loaders_comes_before_the_stock_wrapper(monkeypatch):
+    from fastai.distributed import DistributedDL, DistributedTrainer
+
+    monkeypatch.setattr(DistributedTrainer, "_wrap_dl", DistributedTrainer._wrap_dl)  # puts it back afterwards
+    ours, stock = DataLoader(range(4), bs=2), DataLoader(range(6), bs=2)
+    internals.wrap_distributed_loaders(lambda learn, dl: "shard" if dl is ours else None)
+    trainer = DistributedTrainer.__new__(DistributedTrainer)
+    trainer.learn = SimpleNamespace(model=SimpleNamespace(device="cpu"), dl=ours)
+    trainer.before_train()
+    assert trainer.learn.dl == "shard"
+    trainer.learn.dl = stock
+    trainer.before_validate()
+    assert type(trainer.learn.dl) is DistributedDL

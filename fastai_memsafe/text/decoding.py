@@ -39,8 +39,8 @@ def _encoding_of(head: bytes, given: str | None) -> str:
         return "utf-16-be" if even > odd else "utf-16-le"
     return given or "utf-8"
 
-# %% ../../nbs/api/text/decoding.ipynb #7cdf0d8e
-codecs.register_error("memsafe_mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+# %% ../../nbs/api/text/decoding.ipynb #57013fd6
+codecs.register_error("memsafe_mark", lambda error: ("\udcff", error.end))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # %% ../../nbs/api/text/decoding.ipynb #a0e0f931

@@ -150,7 +150,7 @@ class FileSource(Source):
                 yield self.columns.document(values, name, line, self.reader, path, multiline=format == "csv")
             self.done += path.stat().st_size
 
-# %% ../../nbs/api/text/sources.ipynb #c4eeef51
+# %% ../../nbs/api/text/sources.ipynb #a030d16b
 class FrameSource(Source):
     "Each row of a DataFrame."
 
@@ -160,6 +160,12 @@ class FrameSource(Source):
         super().__init__(reader)
         self.df, self.columns, self.size = df, columns, len(df)
         self.positions = find_columns(list(df.columns), columns.wanted, "The DataFrame")
+
+    def column_names(self) -> tuple[list, list | None]:
+        "The text and label columns, by name where they have one."
+        names = [name if isinstance(name := self.df.columns[i], str) else i for i in self.positions]
+        n_text = len(self.columns.text)
+        return names[:n_text], names[n_text : n_text + len(self.columns.label)] or None
 
     def recipe(self) -> dict[str, Any]:
         # A digest for each role, so that a language model can use a store that also has labels.

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Origin', 'TokenStore']
 
-# %% ../../nbs/api/text/store.ipynb #55e80952
+# %% ../../nbs/api/text/store.ipynb #fe8b7111
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,7 +36,7 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         return describe_origin(self.file, self.line)
 
-# %% ../../nbs/api/text/store.ipynb #ce806ff8
+# %% ../../nbs/api/text/store.ipynb #13854f63
 class TokenStore:
     "The finished store in the folder `path`: a sequence of documents, each a tensor of token ids."
 
@@ -96,8 +95,7 @@ class TokenStore:
         return self.manifest["n_docs"]
 
     def __getitem__(self, i: int) -> TensorText:
-        i = self._number(i)
-        return TensorText(torch.from_numpy(self.tokens.read(*self.offsets.read(i, i + 2)).astype(np.int64)))
+        return TensorText(torch.from_numpy(self.ids(i).astype(np.int64)))
 
     def __iter__(self) -> Iterator[TensorText]:
         return map(self.__getitem__, range(len(self)))
@@ -119,6 +117,11 @@ class TokenStore:
         for block in blocks(len(self)):
             lens[block] = np.diff(self.offsets.read(block[0], block[-1] + 2))
         return lens
+
+    def ids(self, i: int) -> np.ndarray:
+        "Document `i` as it is stored: a read-only array of the narrowest type."
+        i = self._number(i)
+        return self.tokens.read(*self.offsets.read(i, i + 2))
 
     def origin(self, i: int) -> Origin:
         "The file and line of document `i`."

@@ -123,13 +123,13 @@ class SentencePieceEncoder(Encoder):
 
         self.tok.tok = SentencePieceProcessor(model_proto=(folder / SENTENCEPIECE_FILE).read_bytes())
 
-# %% ../../nbs/api/text/tokenizers.ipynb #e3845e02
+# %% ../../nbs/api/text/tokenizers.ipynb #0a517751
 class HuggingFaceTokenizer(Tokenizer):
     "A `tokenizers.Tokenizer` as a fastai transform."
 
-    def __init__(self, backend: Any, rules: Sequence[Callable]) -> None:
+    def __init__(self, backend: Any, rules: Sequence[Callable], pad_id: int | None) -> None:
         super().__init__(self._pieces, rules, sep="")
-        self.backend = backend
+        self.backend, self.pad_token_id = backend, pad_id
 
     @property
     def tokenizer(self) -> Tokenizer:  # the name under which fastai looks for it in a pipeline
@@ -146,7 +146,7 @@ class HuggingFaceEncoder(Encoder):
     "A tokenizer from `transformers` or `tokenizers`. One without a padding token pads with its end-of-text token."
 
     def __init__(self, tok: Any, rules: Sequence[Callable]) -> None:
-        backend = getattr(tok, "backend_tokenizer", tok)
+        backend = tok.backend if isinstance(tok, HuggingFaceTokenizer) else getattr(tok, "backend_tokenizer", tok)
         if not hasattr(backend, "to_str"):
             raise TypeError(f"{type(tok).__name__} is not a fast tokenizer. Load it with `use_fast=True`.")
         pad_ids = [getattr(tok, "pad_token_id", None), (backend.padding or {}).get("pad_id")]
@@ -166,16 +166,19 @@ class HuggingFaceEncoder(Encoder):
 
     def save(self, folder: Path) -> dict[str, Any]:
         (folder / HUGGING_FACE_FILE).write_text(self.essence(), encoding="utf-8")
-        return {"kind": "huggingface"}
+        return {"kind": "huggingface", "pad_id": self.pad_id}
 
     def transform(self) -> Tokenizer:
-        return HuggingFaceTokenizer(self.tok, self.rules)
+        return HuggingFaceTokenizer(self.tok, self.rules, self.pad_id)
 
-# %% ../../nbs/api/text/tokenizers.ipynb #8edbd9fb
+# %% ../../nbs/api/text/tokenizers.ipynb #bc7fdabe
 def make_encoder(tok: Any = None, rules: Any = None) -> Encoder:
     "The encoder for what a user passed as `tok` and `rules`; by default fastai's."
     if isinstance(tok, Tokenizer):
-        tok, rules = getattr(tok, "backend", tok.tok), tok.rules if rules is None else rules
+        rules = tok.rules if rules is None else rules
+        if isinstance(tok, HuggingFaceTokenizer):
+            return HuggingFaceEncoder(tok, listify(rules))
+        tok = tok.tok
     tok = SpacyTokenizer() if tok is None else tok() if isinstance(tok, type) else tok
     if any(cls.__module__.split(".")[0] in ("transformers", "tokenizers") for cls in type(tok).__mro__):
         return HuggingFaceEncoder(tok, listify(rules))
@@ -207,9 +210,9 @@ def restore_encoder(entry: dict[str, Any], folder: Path, tok: Any = None, rules:
     "The encoder of the manifest's `entry`; `None` if it had a custom part that is not given as `tok` or `rules`."
     if rules is None and entry["rules"] is not None and not isinstance(tok, Tokenizer):
         rules = [getattr(core, name) for name in entry["rules"] if name in core.__all__]
-    if tok is None:
-        tok = _builtin_tokenizer(entry, folder)
-    if tok is None or (rules is None and not isinstance(tok, Tokenizer)):
+    if rules is None and not isinstance(tok, Tokenizer):
+        return None
+    if tok is None and (tok := _builtin_tokenizer(entry, folder)) is None:
         return None
     encoder = make_encoder(tok, rules)
     if encoder.needs_training() and (folder / SENTENCEPIECE_FILE).exists():
@@ -228,5 +231,6 @@ def _builtin_tokenizer(entry: dict[str, Any], folder: Path) -> Any:
         case "huggingface":
             import tokenizers
 
-            return tokenizers.Tokenizer.from_file(str(folder / HUGGING_FACE_FILE))
+            backend = tokenizers.Tokenizer.from_file(str(folder / HUGGING_FACE_FILE))
+            return HuggingFaceTokenizer(backend, [], entry["pad_id"])
     return None
