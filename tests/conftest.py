@@ -1,0 +1,12 @@
+import os
+import tempfile
+
+from hypothesis import settings
+
+# Before fastai reads it, so that cached stores never land in the developer's own folder.
+_home = tempfile.TemporaryDirectory()
+os.environ["FASTAI_HOME"] = _home.name
+os.environ["MPLBACKEND"] = "agg"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
