@@ -20,10 +20,11 @@ def worker_settings(dl: DataLoader) -> Any:
     "The object whose `num_workers`, `prefetch_factor`, `pin_memory` and `timeout` take effect for `dl`."
     return dl.fake_l
 
-# %% ../nbs/api/internals.ipynb #cff9ef54
-def declare_worker(dl: DataLoader, number: int, n_workers: int, seed: int) -> None:
-    "Make torch's `get_worker_info` describe this process as a worker of `dl`."
-    worker._worker_info = worker.WorkerInfo(id=number, num_workers=n_workers, seed=seed, dataset=worker_settings(dl))
+# %% ../nbs/api/internals.ipynb #289aa262
+def declare_worker(dl: Any, number: int, n_workers: int, seed: int) -> None:
+    "Make torch's `get_worker_info` describe this process as a worker of `dl`, a loader of fastai or torch."
+    dataset = worker_settings(dl) if isinstance(dl, DataLoader) else dl.dataset
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=n_workers, seed=seed, dataset=dataset)
 
 
 def capture_error(where: str) -> Any:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from .history import History, Note
 from ..sizes import GB, MB, format_size
 
-# %% ../../nbs/api/memory/chart.ipynb #209c89df
+# %% ../../nbs/api/memory/chart.ipynb #f692b173
 BLUE, ORANGE, RED, GREY, GREEN = "#4477aa", "#ee9944", "#cc3311", "#777777", "#228833"
 MARKS = {  # For each kind of note: its marker and its name in the legend
     "tuned": ("D", "workers tuned"),
@@ -47,11 +47,13 @@ def _draw_memory(ax: Axes, frame: pd.DataFrame, notes: list[Note], seconds: int)
 
 
 def _draw_loaders(workers: Axes, wait: Axes, frame: pd.DataFrame) -> None:
+    # Each pass begins without workers and with a wait, so its start is drawn with the values that follow.
+    settled = frame.assign(workers=frame.workers.where(frame.iter > 0), data_wait=frame.data_wait.where(frame.iter > 2))
+    settled = settled.groupby(["fit", "epoch", "training"])[["workers", "data_wait"]].bfill().fillna(frame)
     for training, color, label in ((True, BLUE, "training"), (False, GREEN, "validation")):
-        mine = frame.training == training
-        workers.plot(frame.x, frame.workers.where(mine), drawstyle="steps-post", color=color, linewidth=2, label=label)
-        # Each pass begins with a wait, so its share means little until a few batches have come.
-        wait.plot(frame.x, frame.data_wait.where(mine & (frame.iter > 1)), color=color, marker=".", markersize=3)
+        mine = settled.where(frame.training == training)
+        workers.plot(frame.x, mine.workers, drawstyle="steps-post", color=color, linewidth=2, label=label)
+        wait.plot(frame.x, mine.data_wait, color=color, linewidth=2)
     workers.set(ylabel="workers", ylim=(-0.3, frame.workers.max() + 0.7))
     workers.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     wait.set(ylabel="data wait", ylim=(-0.04, 1.04))

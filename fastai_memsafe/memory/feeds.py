@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Step', 'Feed', 'PlannedFeed']
 
-# %% ../../nbs/api/memory/feeds.ipynb #cd91cc61
+# %% ../../nbs/api/memory/feeds.ipynb #ebcda879
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from fastai.data.load import DataLoader
 
 from ..batches import draw_seed, finish_batch, prepare_worker
 from ..internals import declare_worker, pinned
@@ -21,7 +23,7 @@ from .loaders import get_prefetch, set_workers, settings
 from .workers import Made, Worker, make_next, tensor_bytes
 from ..plans import Batch, Lane, Plan, plan_epoch
 
-# %% ../../nbs/api/memory/feeds.ipynb #418c9738
+# %% ../../nbs/api/memory/feeds.ipynb #e23b1436
 class Feed:
     "The batches of one pass over `dl`."
 
@@ -31,6 +33,7 @@ class Feed:
         self.dl, self.timeout, self.batch_bytes = dl, getattr(settings(dl), "timeout", 0), 0
         self.workers: list[Worker] = []  # Those of our own
         self.waited = 0.0  # The seconds spent waiting for data
+        self.receiving = 0.0  # Those of them that it takes to get finished batches even from idle workers
         self.made, self.load, self.load_cpu = 0, 0.0, 0.0  # The batches that were timed, and their seconds
         self._batches: Iterator | None = None
 
@@ -67,6 +70,12 @@ class Feed:
 
 
 def _sizes_alone(dl: Any) -> Iterator[int]:
+    "Datasets often open their files or caches only in a worker, so this process acts as one."
+    declare_worker(dl, 0, 1, seed=0)
+    if isinstance(dl, DataLoader):
+        prepare_worker(dl)
+    elif dl.worker_init_fn:
+        dl.worker_init_fn(0)
     set_workers(dl, 0)
     settings(dl).timeout, settings(dl).pin_memory = 0, False
     yield from map(tensor_bytes, dl)
@@ -95,7 +104,7 @@ def _sizes(dl: Any, plan: Plan, seed: int) -> Iterator[int]:
     for step in _as_worker(dl, plan, [Lane(range(len(plan)))], 0, 1, seed):
         yield tensor_bytes(step[0].data) if step else 0
 
-# %% ../../nbs/api/memory/feeds.ipynb #32940dde
+# %% ../../nbs/api/memory/feeds.ipynb #231b0670
 class PlannedFeed(Feed):
     "The batches of one pass over `dl`, from workers that can be stopped and started between any two."
 
@@ -121,7 +130,7 @@ class PlannedFeed(Feed):
             self._steps = _pinned(self._steps, ahead=workers > 0)
 
     def take(self) -> Any:
-        while (batch := self._advance()) is None:
+        while (batch := self._advance()) is None or batch.data is None:  # a lane has ended, or all items were skipped
             if not self._lanes:
                 self.stop()
                 self.dl.after_iter()
@@ -157,15 +166,18 @@ class PlannedFeed(Feed):
         return iter(partial(make_next, _in_turn(self.plan, lanes)), None)
 
     def _from_workers(self, n_lanes: int) -> Iterator[Made]:
-        turns = deque(self.workers[i % len(self.workers)] for i in range(n_lanes))
+        turns, fastest = deque(self.workers[i % len(self.workers)] for i in range(n_lanes)), math.inf
         for worker in self.workers * get_prefetch(self.dl):
             worker.request()
         while turns:
             worker = turns.popleft()
             worker.wait(self.timeout)
-            made = worker.receive()
+            start, made = time.perf_counter(), worker.receive()
             assert made is not None  # a worker ends each of its lanes before it ends
             worker.request()
+            seconds = time.perf_counter() - start
+            fastest = min(fastest, seconds) if made.value is not None else fastest
+            self.receiving += min(seconds, 2 * fastest)  # beyond that, the worker was too busy to answer
             if made.value is not None:
                 turns.append(worker)
             yield made

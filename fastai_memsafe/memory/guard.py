@@ -63,7 +63,7 @@ def _check_options(options: Options) -> None:
     if not options.stall_after > 0:
         raise ValueError(f"`stall_after` must be a positive number of seconds, but is {options.stall_after!r}.")
 
-# %% ../../nbs/api/memory/guard.ipynb #45b9cc6d
+# %% ../../nbs/api/memory/guard.ipynb #8a1d19ce
 COLUMNS = ["peak_mem_mb", "workers", "data_wait_pct"]
 
 
@@ -75,9 +75,7 @@ class MemoryGuard(Callback):
 
     def __init__(
         self,
-        limit: float
-        | str
-        | None = None,  # For this process and its workers, as bytes or '8GB'; by default what is free
+        limit: float | str | None = None,  # For this process and its workers, as bytes or '8GB'; else what is free
         min_workers: int = 0,
         max_workers: int | None = None,  # By default the cores, or the loader's own count if that is higher or 0
         adapt: bool = True,  # With `False` it only observes
@@ -147,9 +145,14 @@ class MemoryGuard(Callback):
             review_epoch(self.learn, self._run, passes, self._loaders[True])
 
     def after_fit(self) -> None:
-        if not self._predicting():
-            self._put_back()
-            self._run = None
+        if self._predicting():
+            return
+        self._put_back()
+        self._run, recorder = None, getattr(self.learn, "recorder", None)
+        if recorder and COLUMNS[0] in recorder.metric_names:  # the names are to fit `recorder.values` again
+            at = list(recorder.metric_names).index(COLUMNS[0])
+            for row in (recorder.metric_names, getattr(recorder, "log", [])):
+                del row[at : at + len(COLUMNS)]
 
     def __getstate__(self) -> dict[str, Any]:
         "An export carries only the settings."

@@ -18,17 +18,17 @@ from typing import Protocol, Self
 from .probe import Glance, Probe
 from ..sizes import GB, MB
 
-# %% ../../nbs/api/memory/monitor.ipynb #7598660f
+# %% ../../nbs/api/memory/monitor.ipynb #14d6b77e
 class Watched(Protocol):
     "What a `Monitor` works for."
 
-    def measure(self) -> float:
-        "Take an exact reading, and return how many bytes are left before an alarm."
+    def measure(self, pause: bool) -> float:
+        "Take an exact reading, with the workers paused if `pause`, and return the bytes left before an alarm."
 
     def tick(self) -> None:
         "Called at every glance."
 
-# %% ../../nbs/api/memory/monitor.ipynb #33675e22
+# %% ../../nbs/api/memory/monitor.ipynb #ca945fa5
 TIME_SHARE = 0.005  # Of one core, for readings that nothing calls for
 MIN_PERIOD, MAX_PERIOD = 0.25, 30  # The seconds between those
 FASTEST_GROWTH = 4 * GB  # A second. It sets how often to glance.
@@ -59,11 +59,9 @@ class Monitor:
     def read(self) -> None:
         "Measure now."
         with self.lock:
-            started, before = time.thread_time(), self.probe.glance(self._pids)
-            self._headroom = self.watched.measure()
-            pids = [self.probe.pid, *self.probe.children]
-            # Growth during the reading may be missing from it, so count from before it where that is possible.
-            self._pids, self._seen = pids, before if pids == self._pids else self.probe.glance(pids)
+            started, self._pids = time.thread_time(), [self.probe.pid, *self.probe.find_children()]
+            self._seen = self.probe.glance(self._pids)  # before the reading, which may miss growth during it
+            self._headroom = self.watched.measure(pause=self._seen.rss > self._headroom)
             self._highest = max(self._highest, self._seen.rss)
             period = (time.thread_time() - started) / TIME_SHARE
             self._due = time.monotonic() + min(max(period, MIN_PERIOD), MAX_PERIOD)
@@ -73,8 +71,14 @@ class Monitor:
         self._due = 0
         self._wake.set()
 
+    def catch_up(self) -> None:
+        "Wait for the reading that `read_soon` asked for."
+        with self.lock:
+            if not self._due:
+                self.read()
+
     def settle(self) -> None:
-        "Wait for a reading that is likely to raise an alarm. Workers that get no requests meanwhile stop growing."
+        "Wait for a reading that is likely to raise an alarm, so that the main process does not grow meanwhile."
         if self._urgent:
             with self.lock:
                 pass

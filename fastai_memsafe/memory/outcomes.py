@@ -19,7 +19,7 @@ from .report import NOISE, describe_speed, find_causes, find_hoards, forecast
 from .run import LoaderState, Run
 from ..ranks import all_gather
 
-# %% ../../nbs/api/memory/outcomes.ipynb #e33d70db
+# %% ../../nbs/api/memory/outcomes.ipynb #0ec47b88
 HORIZON = 10  # How many epochs ahead growth is announced, if the fit has fewer left
 
 
@@ -48,7 +48,7 @@ def _settled_main(run: Run) -> int:
     if run.options.adapt:
         free_memory(fully=False)
         if run.history.epochs and run.probe.read().main > run.history.epochs[-1].main + NOISE:
-            free_memory(fully=not run.probe.children)
+            free_memory(fully=not run.probe.find_children())
     return run.probe.read().main
 
 # %% ../../nbs/api/memory/outcomes.ipynb #40c7145e

@@ -15,7 +15,7 @@ from .limits import Budget, Limit
 from .probe import Reading
 from ..sizes import format_size
 
-# %% ../../nbs/api/memory/policy.ipynb #80c1bbf5
+# %% ../../nbs/api/memory/policy.ipynb #ca0e6362
 SHED_AT = 0.9  # The share of the limit at which workers are restarted or shed
 STOP_AT = 0.95  # The share that counts as not holding it, once there is no worker left to shed
 FILL = 0.8  # The share of the room below `SHED_AT` that workers are planned to fill
@@ -47,6 +47,7 @@ class Timing(NamedTuple):
     load_cpu: float  # The part of `load` spent computing, rather than waiting for a disk or a network
     step: float  # For the main process to use it
     wait: float  # That the main process waited for it, once the workers were running
+    crowded: float = 0  # The part of `step` spent waiting for a core, which fewer workers would leave free
 
     @property
     def starved(self) -> float:
@@ -67,7 +68,7 @@ class Bounds:
     most: int  # The user's ceiling, lowered when a worker was lost
     too_few: int = 0  # The highest count that kept the model waiting
 
-# %% ../../nbs/api/memory/policy.ipynb #7e9bced6
+# %% ../../nbs/api/memory/policy.ipynb #a99426e2
 def useful_workers(timing: Timing, cores: float) -> int:
     "The count beyond which a worker would find no free core, or no batch."
     computing = max(timing.load_cpu / timing.load, 0.01) if timing.load else 1
@@ -78,12 +79,13 @@ def for_speed(workers: int, bounds: Bounds, timing: Timing | None, cores: float)
     "The fewest workers that keep the model fed, going by the `timing` of the last pass."
     if timing is None or timing.batches < MIN_BATCHES:
         return Decision(workers)
-    needed, useful = timing.load / timing.step, useful_workers(timing, cores)
+    useful = useful_workers(timing, cores)
     times = f"a batch takes {timing.load * 1e3:.3g} ms to load and {timing.step * 1e3:.3g} ms to use"
     if timing.data_bound and timing.workers == workers < min(useful, bounds.most):
-        more = min(max(math.ceil(0.95 * needed), workers + 1), useful, bounds.most)
+        more = min(max(math.ceil(0.95 * timing.load / timing.step), workers + 1), useful, bounds.most)
         return Decision(more, f"the model waited for data {timing.starved:.0%} of the time ({times})")
-    enough = max(min(math.ceil(1.1 * needed), useful), bounds.too_few + 1, bounds.fewest)
+    needed = timing.load / max(timing.step - timing.crowded, 1e-6)
+    enough = max(min(math.ceil(1.05 * needed), useful), bounds.too_few + 1, bounds.fewest)
     if enough >= workers:
         return Decision(workers)
     return Decision(

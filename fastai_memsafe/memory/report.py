@@ -6,7 +6,7 @@
 __all__ = ['NOISE', 'COPIED', 'MANY_ITEMS', 'Forecast', 'forecast', 'find_hoards', 'describe_hoard', 'find_causes',
            'describe_speed', 'count', 'Report', 'make_report']
 
-# %% ../../nbs/api/memory/report.ipynb #0d6d18cc
+# %% ../../nbs/api/memory/report.ipynb #13c4198e
 import math
 import textwrap
 from collections import deque
@@ -19,7 +19,7 @@ from fastcore.foundation import L
 
 from .history import EpochEnd, History, Hoard, Pass
 from .limits import max_open_files
-from .policy import MIN_BATCHES, SHED_AT, Timing, useful_workers
+from .policy import MIN_BATCHES, SHED_AT, STARVED, Timing, useful_workers
 from ..sizes import MB, format_size
 
 # %% ../../nbs/api/memory/report.ipynb #52aa0445
@@ -86,7 +86,7 @@ def describe_hoard(hoard: Hoard) -> str:
         )
     return f"The callback `{hoard.owner}` keeps {size} in lists. Keep a summary instead, or clear them every epoch."
 
-# %% ../../nbs/api/memory/report.ipynb #9e610804
+# %% ../../nbs/api/memory/report.ipynb #edb9888b
 COPIED = 32 * MB  # More than a worker copies just by running Python
 MANY_ITEMS = 20_000  # With fewer, what is copied is the model and its optimizer
 
@@ -154,6 +154,12 @@ def _near_limit(history: History, passes: Sequence[Pass]) -> str | None:
     return "The main process alone is close to the limit. Lower the batch size, or keep less of the data in memory."
 
 
+def _interventions(history: History) -> str | None:
+    fit, kinds = history.passes[-1].last.fit, ("shed", "restart", "freed")
+    texts = [note.text for note in history.notes if note.at.fit == fit and note.kind in kinds]
+    return f"The guard stepped in {count(len(texts), 'time')}, last in {texts[-1]}" if texts else None
+
+
 def find_causes(history: History) -> list[str]:
     "What used memory without need in the last fit, and the cures."
     if not (passes := _last_fit(history)):
@@ -174,14 +180,19 @@ def find_causes(history: History) -> list[str]:
 def _last_fit(history: History) -> list[Pass]:
     return [done for done in history.passes if done.last.fit == history.passes[-1].last.fit]
 
-# %% ../../nbs/api/memory/report.ipynb #17c9d226
+# %% ../../nbs/api/memory/report.ipynb #be64b8bd
 def describe_speed(timing: Timing, cores: float) -> str:
     "Whether the data or the model sets the pace, and what would help."
     waited = f"the model waited for data {timing.starved:.0%} of the time with {count(timing.workers, 'worker')}"
-    if not timing.data_bound:
+    if timing.starved <= STARVED:
         return f"Training is model-bound: {waited}, so more would not make it faster."
     better = min(max(math.ceil(timing.load / timing.step), timing.workers + 1), useful_workers(timing, cores))
     cheaper = "make the items cheaper to load, for example by resizing images beforehand or by using `batch_tfms`"
+    if not timing.data_bound:
+        return (
+            f"Training is data-bound: {waited}, but more would not help, since they were often idle or waiting for a "
+            f"core. See what else uses the cores and whether a few items are very slow, or {cheaper}."
+        )
     if better <= timing.workers:
         return f"Training is data-bound: {waited}, and the cores are full. Get more cores, or {cheaper}."
     return (
@@ -192,7 +203,7 @@ def describe_speed(timing: Timing, cores: float) -> str:
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
-# %% ../../nbs/api/memory/report.ipynb #7dd7c863
+# %% ../../nbs/api/memory/report.ipynb #636a4e9c
 class Report(str):
     "A text that a notebook shows as it is."
 
@@ -212,7 +223,7 @@ def make_report(history: History, cores: float) -> Report:
         f"main process and {format_size(peak.worker_mem)} in {count(peak.workers, 'worker')}."
         + (f" The GPU held {format_size(gpu)}." if gpu else "")
     )
-    problems = [*filter(None, [_near_limit(history, passes)]), *find_causes(history)]
+    problems = [*filter(None, [_near_limit(history, passes), _interventions(history)]), *find_causes(history)]
     timings = [done.timing for done in passes if done.last.training and done.timing]
     speed = [describe_speed(timing, cores) for timing in timings[-1:] if timing.batches >= MIN_BATCHES]
     paragraphs = [summary, *(problems or ["Memory looks healthy."]), *speed]

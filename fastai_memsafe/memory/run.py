@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Options', 'LoaderState', 'Run']
 
-# %% ../../nbs/api/memory/run.ipynb #86a878de
+# %% ../../nbs/api/memory/run.ipynb #6eecbd1b
 import math
+import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+from fastcore.imports import IN_NOTEBOOK
 
 from .history import History, Note, Sample
 from .limits import Limit, Machine
@@ -72,7 +74,7 @@ def _identify(dl: Any) -> tuple:
     "Not the loader itself, which distributed training wraps anew for each fit."
     return id(getattr(dl, "dataset", dl)), getattr(dl, "bs", None)
 
-# %% ../../nbs/api/memory/run.ipynb #69a650d4
+# %% ../../nbs/api/memory/run.ipynb #32778c9a
 class Run:
     "One fit under the guard, as this rank's `share` of it."
 
@@ -160,4 +162,6 @@ class Run:
 
 
 def _say(note: Note) -> None:
-    print(f"MemoryGuard: {note.text}", flush=True)
+    "In a terminal, the line takes the place of fastai's unfinished progress bar."
+    start = "" if IN_NOTEBOOK else "\r\033[K" if sys.stdout.isatty() else "\r"
+    print(f"{start}MemoryGuard: {note.text}", flush=True)

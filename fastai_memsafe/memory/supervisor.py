@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Supervisor']
 
-# %% ../../nbs/api/memory/supervisor.ipynb #7eaadf05
+# %% ../../nbs/api/memory/supervisor.ipynb #64917401
 import math
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from .feeds import Feed, PlannedFeed
 from .history import Sample
-from .limits import Limit
+from .limits import Budget, Limit
 from .loaders import get_prefetch, get_workers, set_workers
 from .monitor import Monitor, free_memory
 from .packing import loose_items
@@ -33,7 +33,7 @@ from .tally import Tally
 from .workers import WorkerLost
 from ..sizes import format_size
 
-# %% ../../nbs/api/memory/supervisor.ipynb #f35416df
+# %% ../../nbs/api/memory/supervisor.ipynb #c01973d3
 class Supervisor:
     "Guards one pass over `dl`."
 
@@ -61,8 +61,14 @@ class Supervisor:
 
     # Watching, mostly in the monitor's thread
 
-    def measure(self) -> float:
-        reading, budget = self.tally.read()
+    def measure(self, pause: bool) -> float:
+        with ExitStack() as pauses:
+            for worker in self.feed.workers if pause else []:
+                pauses.enter_context(worker.paused())
+            return self._judge(*self.tally.read())
+
+    def _judge(self, reading: Reading, budget: Budget) -> float:
+        "Raise the alarm if it is due, and return the bytes left before it."
         used, bounds = reading.main + reading.workers, self.state.bounds
         workers = self.tally.workers if self.feed.restartable or self.feed.workers else bounds.fewest
         limit = budget.firm if self.run.overrun and workers <= bounds.fewest else budget.limit
@@ -105,7 +111,7 @@ class Supervisor:
             decision = self._choose(workers)
         if decision.workers > workers:
             state.bounds.too_few = workers
-        self._apply(workers, decision, restart=False)
+        self._apply(self.tally.here(), workers, decision, restart=False)
 
     def _choose(self, workers: int) -> Decision:
         state, cost = self.state, self.state.cost or Cost()
@@ -149,9 +155,12 @@ class Supervisor:
             if self.tally.batches in (1, self._n_batches - 2):  # the workers are all there, or at their largest
                 self.monitor.read_soon()
             yield batch
+            if self.tally.batches == self._n_batches:  # the workers are about to end
+                self.monitor.catch_up()
 
     def _relieve(self, peak: Reading, limit: Limit) -> None:
         with self.tally.paused(), self.monitor.lock:
+            here = self.tally.here()
             if self.feed.restartable:
                 self.feed.stop()
             before = self.run.probe.read()
@@ -163,9 +172,9 @@ class Supervisor:
             self.alarm, self._last_alarm = None, self.tally.batches
             self._leaks |= 0 < workers == decision.workers
             if decision.hopeless:
-                self.run.give_up(self.tally.here(), peak, limit)
+                self.run.give_up(here, peak, limit)
             if not self.run.stopping:
-                self._apply(workers, decision, restart=True)
+                self._apply(here, workers, decision, restart=True)
                 self.monitor.read()
 
     def _recover(self, lost: WorkerLost) -> None:
@@ -189,11 +198,11 @@ class Supervisor:
                 return
             if lost.scarce:
                 self.state.bounds.most = decision.workers
-            self._apply(workers, decision, restart=True)
+            self._apply(self.tally.here(), workers, decision, restart=True)
 
-    def _apply(self, workers: int, decision: Decision, restart: bool) -> None:
+    def _apply(self, here: Sample, workers: int, decision: Decision, restart: bool) -> None:
         "Go on with the `decision`'s workers, and say so."
-        here, count = self.tally.here(), decision.workers
+        count = decision.workers
         when = f"epoch {here.epoch}, batch {here.iter}" if restart else f"epoch {here.epoch}"
         if count != workers:
             set_workers(self.dl, count)

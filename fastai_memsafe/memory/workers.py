@@ -5,23 +5,26 @@
 # %% auto #0
 __all__ = ['Made', 'make_next', 'tensor_bytes', 'WorkerLost', 'Worker']
 
-# %% ../../nbs/api/memory/workers.ipynb #8bf6bafb
+# %% ../../nbs/api/memory/workers.ipynb #5ca2d9a3
+import ctypes
 import gc
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.util import get_temp_dir
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import multiprocessing
 
 from ..internals import capture_error, plain_tensors
-from .probe import unqueued_time
+from .probe import queued_time
 
-# %% ../../nbs/api/memory/workers.ipynb #b46faf83
+# %% ../../nbs/api/memory/workers.ipynb #6fb0e043
 class Made(NamedTuple):
     "A value and what it took to make it."
 
@@ -32,9 +35,9 @@ class Made(NamedTuple):
 
 def make_next(values: Iterator) -> Made | None:
     "Time the next of the `values`; `None` at their end."
-    start, cpu_start = unqueued_time(), time.process_time()
+    start, cpu_start = time.perf_counter() - queued_time(), time.process_time()
     for value in values:
-        return Made(value, unqueued_time() - start, time.process_time() - cpu_start)
+        return Made(value, time.perf_counter() - queued_time() - start, time.process_time() - cpu_start)
     return None
 
 
@@ -46,7 +49,8 @@ def tensor_bytes(data: Any) -> int:
     parts = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple | list) else ()
     return sum(map(tensor_bytes, parts))
 
-# %% ../../nbs/api/memory/workers.ipynb #a1f1cdbe
+# %% ../../nbs/api/memory/workers.ipynb #914cb104
+_PR_SET_PDEATHSIG = 1
 _SHM_FULL = "found /dev/shm full"
 _SHM_ERRORS = ("unable to allocate shared memory", "unable to write to file </torch_", "unable to resize file </torch_")
 
@@ -55,7 +59,10 @@ def _serve(pipe: Connection, inherited: list[Connection], source: Callable[[], I
     gc.freeze()  # or the collector would write to, and so copy, every object of the parent
     for other in inherited:  # with these open, the pipes would not show that the parent has died
         other.close()
+    if sys.platform == "linux":  # a paused worker must not outlast a parent that is killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     torch.set_num_threads(1)
+    sys.setswitchinterval(0.0005)  # a second thread hands over the tensors, and the model waits for its every turn
     with suppress(KeyboardInterrupt, EOFError, ConnectionError):
         values, count = source(), 0
         while pipe.recv_bytes():
@@ -67,7 +74,7 @@ def _serve(pipe: Connection, inherited: list[Connection], source: Callable[[], I
             count += 1
             gc.collect(0 if count % 100 else 2)  # fastai's transforms leave dead batches in reference cycles
 
-# %% ../../nbs/api/memory/workers.ipynb #c4119016
+# %% ../../nbs/api/memory/workers.ipynb #d561a23d
 class WorkerLost(Exception):
     "A worker can deliver no more, through no error in the dataset's Python code."
 
@@ -86,6 +93,7 @@ class Worker:
         self.process = multiprocessing.Process(target=_serve, args=(far_end, inherited, source, number), daemon=True)
         self.process.start()
         self.pid = self.process.pid or 0
+        self._handle = psutil.Process(self.pid)  # which never signals another process that has taken over the id
         far_end.close()
 
     def request(self) -> None:
@@ -115,6 +123,18 @@ class Worker:
         if message is not None and not isinstance(message, Made):
             message.reraise()
         return message
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        "A context in which the process stands still, on Linux. Any thread may enter it."
+        try:
+            if sys.platform == "linux":
+                with suppress(psutil.Error):
+                    self._handle.suspend()
+            yield
+        finally:
+            with suppress(psutil.Error):
+                self._handle.resume()
 
     def kill(self) -> None:
         "End the process now. Any thread may call this."

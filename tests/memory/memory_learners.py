@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import fastai.callback.schedule  # noqa: F401
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
@@ -112,6 +113,13 @@ class InWorker:
 
 def die(signum=signal.SIGKILL):
     os.kill(os.getpid(), signum)
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
 
 
 def notes(learn, *kinds):

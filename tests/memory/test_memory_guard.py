@@ -46,6 +46,8 @@ def test_the_table_gains_columns_and_the_records_do_not(tmp_path):
     assert table.data_wait_pct.between(0, 100).all()
     assert list(learn.recorder.values[-1]) == pytest.approx(table.iloc[-1, 1:4].tolist())
     assert len(learn.final_record) == 3
+    assert learn.recorder.metric_names == ["epoch", "train_loss", "valid_loss", "mae", "time"]
+    assert learn.recorder.log[1:-1] == learn.final_record
 
 
 def test_columns_stay_under_their_names_when_validation_is_cancelled(tmp_path):

@@ -23,6 +23,7 @@ from memory_learners import (
     limit_with_room,
     make_learner,
     notes,
+    write_tree,
 )
 
 from fastai_memsafe.memory.guard import MemoryGuard
@@ -109,6 +110,7 @@ def test_a_lost_worker_is_survived(tmp_path, signum):
     hook = InWorker(50, quietly, tmp_path / "once")
     learn = fit_both(tmp_path, hook, 3, MemoryGuard(), skip={5, 33}, shuffle=False)
     assert "a worker " in notes(learn, "shed", "restart")[0]
+    assert "The guard stepped in 1 time" in learn.memory_guard.report()
 
 
 def test_workers_killed_in_the_middle_of_a_step_are_survived(tmp_path):
@@ -210,10 +212,7 @@ def test_a_stopped_lr_find_saves_the_weights_from_before_it(tmp_path):
 
 
 def use_machine(monkeypatch, root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    monkeypatch.setattr("fastai_memsafe.memory.run.Machine", partial(Machine, root))
+    monkeypatch.setattr("fastai_memsafe.memory.run.Machine", partial(Machine, write_tree(root, files)))
 
 
 def test_an_inferred_limit_sheds_saves_and_warns_but_never_stops(tmp_path, monkeypatch):

@@ -1,0 +1,126 @@
+"""The report names what is wrong, and nothing on a healthy run."""
+
+import multiprocessing
+import os
+import re
+import resource
+import signal
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.metrics import AccumMetric
+from memory_learners import ballast, limit_with_room, make_learner, notes
+
+from fastai_memsafe.memory.guard import MemoryGuard
+from fastai_memsafe.memory.history import MAX_SAMPLES, EpochEnd, History, Sample
+from fastai_memsafe.memory.outcomes import MemoryBudgetError
+from fastai_memsafe.memory.policy import Timing
+from fastai_memsafe.memory.report import describe_speed, forecast
+from fastai_memsafe.sizes import MB
+
+
+def report_of(learn):
+    return " ".join(learn.memory_guard.report().split())
+
+
+def test_a_healthy_run_raises_no_alarm(tmp_path):
+    learn = make_learner(tmp_path, workers=1, cbs=[MemoryGuard(max_workers=1)])
+    assert "fit first" in report_of(learn)
+    learn.fit(4)
+    summary, memory, speed = learn.memory_guard.report().split("\n\n")
+    assert summary.startswith("Peak memory was") and memory == "Memory looks healthy." and "-bound" in speed
+    assert not learn.memory_guard._history.notes
+
+
+@pytest.mark.parametrize(
+    "sizes, epoch",
+    [
+        ([1000, 1100, 1200], 10),
+        ([1000, 1500], 2),  # too close to wait for a third epoch
+        ([1000 + 2 * epoch for epoch in range(40)], 500),
+        ([1000, 1100], None),
+        ([1000, 1300, 1310, 1312, 1312], None),
+        ([1000, 1000, 1000, 1400], None),
+        ([1000, 1040, 1000, 1040, 1000, 1040], None),
+        ([1200, 1100, 1000], None),
+    ],
+)
+def test_the_forecast_against_a_limit_of_2000(sizes, epoch):
+    found = forecast([EpochEnd(0, i, size * MB, (2000 - size) * MB) for i, size in enumerate(sizes)])
+    assert (found and found.epoch) == epoch
+
+
+def test_growth_is_announced_two_epochs_ahead_and_its_owner_named(tmp_path):
+    class Hoarder(Callback):
+        kept = ()
+
+        def before_train(self):
+            self.kept = [*self.kept, ballast(50)]
+
+    make_learner(tmp_path).fit(1)  # a process's first fit grows it, too
+    learn = make_learner(tmp_path, cbs=[MemoryGuard(limit_with_room(300)), Hoarder()])
+    with pytest.raises(MemoryBudgetError, match="Memory keeps rising"):
+        learn.fit(30)
+    said, named = map(int, re.match(r"epoch (\d+).*limit in epoch (\d+)", notes(learn, "advice")[0]).groups())
+    assert said + 2 <= learn.epoch and abs(named - learn.epoch) <= 1
+    assert "The callback `hoarder` keeps" in report_of(learn)
+
+
+def test_a_metric_that_keeps_every_batch_is_named(tmp_path):
+    def spread(preds, targs):
+        return preds.std()
+
+    learn = make_learner(tmp_path, cbs=[MemoryGuard()], metrics=AccumMetric(spread, flatten=False))
+    widen = Callback(after_loss=lambda self: setattr(self.learn, "pred", torch.ones(4, MB)))
+    learn.fit(1, cbs=widen)
+    assert "The metric `spread` keeps every batch until the epoch ends: 32.0 MB" in report_of(learn)
+
+
+def test_kept_batches_that_hold_descriptors_are_named(tmp_path):
+    kept, limits = [], resource.getrlimit(resource.RLIMIT_NOFILE)
+    keep = Callback(after_step=lambda self: kept.extend([self.xb, self.yb]))
+    learn, allowed = (
+        make_learner(tmp_path, workers=1, cbs=[MemoryGuard(), keep], bs=1),
+        psutil.Process().num_fds() + 130,
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, limits[1]))
+    try:
+        learn.fit(1)
+        assert f"of the {allowed} allowed files were open" in report_of(learn)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize(
+    "timing, words",
+    [
+        (Timing(100, 2, load=0.01, load_cpu=0.01, step=0.1, wait=0), "model-bound"),
+        (Timing(100, 0, load=0.03, load_cpu=0.03, step=0.01, wait=0.03), "data-bound.*`max_workers=3`"),
+        (Timing(100, 4, load=0.01, load_cpu=0.01, step=0.01, wait=0.03), "data-bound.*more would not help"),
+        (Timing(100, 4, load=0.4, load_cpu=0.4, step=0.01, wait=0.09), "data-bound.*the cores are full"),
+    ],
+)
+def test_the_bottleneck_is_named(timing, words):
+    assert re.search(words, describe_speed(timing, cores=4))
+
+
+def test_a_history_of_weeks_is_bounded_and_keeps_its_peak():
+    history, blank = History(), Sample._make([0] * len(Sample._fields))
+    for i in range(60_000):
+        history.add(blank._replace(time=30 * i, mem=999 if i == 77 else i % 100))
+    times = [sample.time for sample in history.samples]
+    assert len(times) <= MAX_SAMPLES and times == sorted(times)
+    assert max(sample.mem for sample in history.samples) == 999
+
+
+def test_the_log_survives_a_kill(tmp_path):
+    kill = Callback(before_validate=lambda self: self.epoch == 1 and os.kill(os.getpid(), signal.SIGKILL))
+    learn = make_learner(tmp_path, cbs=[MemoryGuard(log="log.csv"), kill])
+    process = multiprocessing.get_context("fork").Process(target=lambda: (torch.set_num_threads(1), learn.fit(3)))
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert pd.read_csv(tmp_path / "log.csv").iloc[-1][["epoch", "iter", "training"]].tolist() == [1, 12, True]
