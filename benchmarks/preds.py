@@ -4,8 +4,11 @@ Results go to the temporary folder, which needs 5 GB free and must be on a disk.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import tempfile
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +32,14 @@ from fastai.vision.all import (
     set_seed,
     vision_learner,
 )
-from harness import MB, Meter, Run, publish, run_fresh, verdict
+from harness import MB, Meter, publish, run_fresh, verdict
 from torch import nn
 
 from fastai_memsafe.all import ConfusionCounts, StreamedInterpretation, ToDisk
 
 TARGET_MB, LIMIT_MB = 64, 6144
 NOISE = 0.05  # Times closer than this count as equal
-WIDTH, BS = 1024, 256  # A row of the generated result takes 4 KB
+WIDTH, BS = 4096, 256  # A row of the generated result takes 16 KB
 ROUTES = {
     "get_preds": "`get_preds()`",
     "save_preds": "`get_preds(save_preds=..., with_preds=False)`",
@@ -60,16 +63,17 @@ class Points:
 
 
 def quiet(learn: Learner) -> Learner:
-    "`learn` with no progress bar, and with torch's threads and kernels set up by a first batch."
+    "`learn` with no progress bar, and with torch's kernels set up by a first batch."
+    torch.set_num_threads(1)  # threads that wait for each other make times erratic on a shared machine
     learn.remove_cb(learn.progress)
     learn.get_preds(dl=[learn.dls.valid.one_batch()])
     return learn
 
 
-def linear_learner(n_items: int, n_classes: int = WIDTH, workers: int = 0) -> Learner:
+def linear_learner(n_items: int, n_classes: int = WIDTH, bs: int = BS, workers: int = 0) -> Learner:
     "A model so small that what is measured is the handling of its output."
     set_seed(0)
-    dl = TfmdDL(Points(n_items, n_classes), bs=BS, num_workers=workers)
+    dl = TfmdDL(Points(n_items, n_classes), bs=bs, num_workers=workers)
     return quiet(Learner(DataLoaders(dl, dl, device="cpu"), nn.Linear(16, n_classes), CrossEntropyLossFlat()))
 
 
@@ -103,47 +107,56 @@ def added_mb(route: str, result_mb: int) -> float:
     return predict(wide_learner(result_mb), route).added_mb
 
 
-def fresh(fn: Any, *args: Any) -> Run:
-    return run_fresh(fn, *args, limit_mb=LIMIT_MB, interval=0.25)
+def _in_forks(fn: Callable, cases: tuple) -> list:
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        return pool.starmap(fn, cases, chunksize=1)
 
 
-def megabytes(run: Run) -> str:
-    return f"ended at {LIMIT_MB // 1024} GB" if run.ended else f"{run.value:,.0f} MB"
+def measure(fn: Callable, *cases: tuple) -> list:
+    "`fn(*case)` for each case, or `None`s if the watchdog steps in. Forking one new interpreter spares the imports."
+    return run_fresh(_in_forks, fn, cases, limit_mb=LIMIT_MB).value or [None] * len(cases)
 
 
-def within_target(*runs: Run) -> str:
-    return f"at most {TARGET_MB} MB: {verdict(all(not run.ended and run.value <= TARGET_MB for run in runs))}"
+def megabytes(added: float | None) -> str:
+    return f"ended at {LIMIT_MB // 1024} GB" if added is None else f"{added:,.0f} MB"
+
+
+def within_target(*added: float | None) -> str:
+    return f"at most {TARGET_MB} MB: {verdict(all(mb is not None and mb <= TARGET_MB for mb in added))}"
 
 
 def memory() -> None:
+    sizes, doomed = (410, 4096), ("get_preds", 4096)  # which runs alone, as the watchdog ends all that ran with it
+    cases = [case for case in product(ROUTES, sizes) if case != doomed]
+    found = dict(zip([*cases, doomed], measure(added_mb, *cases) + measure(added_mb, doomed), strict=True))
     rows = []
     for route, call in ROUTES.items():
-        runs = [fresh(added_mb, route, result_mb) for result_mb in (410, 4096)]
-        rows.append([call, *map(megabytes, runs), within_target(*runs) if route == "ToDisk" else ""])
+        added = [found[route, size] for size in sizes]
+        rows.append([call, *map(megabytes, added), within_target(*added) if route == "ToDisk" else ""])
     publish("preds-memory", ["Peak RSS added", "410 MB result", "4 GB result", "Target"], rows)
 
 
 def median_seconds(model: str, repeats: int) -> dict[str, float]:
     "The routes take turns, so that a slow spell of the machine falls on all of them."
-    learn = resnet_learner(512) if model == "resnet" else wide_learner(512)
+    learn = resnet_learner(512) if model == "resnet" else wide_learner(410)
     rounds = [{route: predict(learn, route).seconds for route in ROUTES} for _ in range(repeats)]
     return {route: statistics.median(times[route] for times in rounds) for route in ROUTES}
 
 
 def speed() -> None:
-    real, large = fresh(median_seconds, "resnet", 5).value, fresh(median_seconds, "wide", 3).value
+    real, large = measure(median_seconds, ("resnet", 5), ("wide", 3))
     rows = []
     for route, call in ROUTES.items():
         ratios = [times[route] / times["get_preds"] for times in (real, large)]
         cells = [f"{times[route]:.2f} s ({ratio:.2f})" for times, ratio in zip((real, large), ratios, strict=True)]
         target = f"no slower: {verdict(ratios[0] <= 1 + NOISE)}; faster: {verdict(ratios[1] < 1)}"
         rows.append([call, *cells, target if route in ("ToDisk", "streamed") else ""])
-    publish("preds-speed", ["Time (relative to `get_preds`)", "ResNet-18", "512 MB result", "Target"], rows)
+    publish("preds-speed", ["Time (relative to `get_preds`)", "ResNet-18", "410 MB result", "Target"], rows)
 
 
 def descriptors_added() -> dict[str, list[int]]:
     "For each route, the most descriptors open during the first tenth of a pass with two workers, and during all of it."
-    learn, process, found = linear_learner(400 * BS, n_classes=10, workers=2), psutil.Process(), {}
+    learn, process, found = linear_learner(3200, n_classes=10, bs=8, workers=2), psutil.Process(), {}
     for route in ROUTES:
         before, counts = process.num_fds(), []
         predict(learn, route, Callback(after_batch=lambda _, counts=counts: counts.append(process.num_fds())))
@@ -154,7 +167,7 @@ def descriptors_added() -> dict[str, list[int]]:
 def descriptors() -> None:
     rows = [
         [ROUTES[route], early, late, f"flat: {verdict(late <= early + 4)}" if route == "ToDisk" else ""]
-        for route, (early, late) in fresh(descriptors_added).value.items()
+        for route, (early, late) in run_fresh(descriptors_added, limit_mb=LIMIT_MB).value.items()
     ]
     publish("preds-descriptors", ["Open descriptors added", "40 batches", "400 batches", "Target"], rows)
 
@@ -168,15 +181,15 @@ def confusion_mb(route: str, n_classes: int, n_items: int) -> float:
             StreamedInterpretation.from_learner(learn).confusion_matrix()
         else:
             interp = ClassificationInterpretation.from_learner(learn)
-            interp.vocab = learn.dls.valid.vocab
+            interp.vocab = learn.dls.valid.vocab  # fastai takes a plain list for a list of vocabularies
             interp.confusion_matrix()
     return meter.added_mb
 
 
 def confusion() -> None:
     # Stock fastai would ask for 47 GB at once in the larger case, which no watchdog is quick enough for.
-    stock = fresh(confusion_mb, "stock", 100, 20_000)
-    counts, interp = (fresh(confusion_mb, route, 1000, 50_000) for route in ("counts", "streamed"))
+    cases = ("stock", 100, 20_000), ("streamed", 1000, 50_000), ("counts", 1000, 50_000)
+    stock, interp, counts = measure(confusion_mb, *cases)
     rows = [
         ["`ClassificationInterpretation`", "100", "20,000", megabytes(stock), ""],
         ["`StreamedInterpretation`", "1,000", "50,000", megabytes(interp), ""],
@@ -196,7 +209,8 @@ def tta_mb(method: str, n_items: int, width: int) -> float:
 
 
 def tta() -> None:
-    rows = [[f"`{method}()`", megabytes(fresh(tta_mb, method, 4096, 16384))] for method in ("tta", "tta_streamed")]
+    stock, ours = measure(tta_mb, ("tta", 1024, 65536), ("tta_streamed", 1024, 65536))
+    rows = [["`tta()`", megabytes(stock)], ["`tta_streamed()`", megabytes(ours)]]
     publish("preds-tta", ["Test-time augmentation, 256 MB result", "Peak RSS added"], rows)
 
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['StreamedInterpretation']
 
-# %% ../../nbs/api/preds/interpret.ipynb #dc160180
+# %% ../../nbs/api/preds/interpret.ipynb #e0bb7aea
 import re
 from collections.abc import Callable
 from typing import Any, Self
 
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from fastai.interpret import ClassificationInterpretation
@@ -54,8 +55,8 @@ def _class_names(dl: Any, n_classes: int) -> Any:
         vocab = vocab[-1]  # a text loader's tokens come first
     return list(range(n_classes)) if vocab is None else vocab
 
-# %% ../../nbs/api/preds/interpret.ipynb #3f1127ed
-_MAX_WRITTEN_CLASSES = 40  # beyond this the numbers in the plot overlap, and each takes kilobytes
+# %% ../../nbs/api/preds/interpret.ipynb #1d0f2d4d
+_MAX_NAMED_CLASSES = 50  # beyond this a plot's texts overlap, and each takes kilobytes and milliseconds
 
 
 class StreamedInterpretation(ClassificationInterpretation):
@@ -109,12 +110,24 @@ class StreamedInterpretation(ClassificationInterpretation):
             raise NotSingleLabelError(self._counts)
         return self._counts.copy()
 
-    def plot_confusion_matrix(self, *args: Any, **kwargs: Any) -> None:
-        "As in fastai, but with many classes the cells hold no numbers unless `plot_txt` asks for them."
-        if len(args) < 5:
-            kwargs.setdefault("plot_txt", len(self.vocab) <= _MAX_WRITTEN_CLASSES)
-        with mpl.rc_context({"text.parse_math": False}):  # a class called "$5-$10" is not a formula
-            super().plot_confusion_matrix(*args, **kwargs)
+    def plot_confusion_matrix(
+        self,
+        normalize: bool = False,  # Whether to show each true class's shares instead of counts
+        title: str = "Confusion matrix",
+        cmap: str = "Blues",
+        norm_dec: int = 2,  # The decimals of a share
+        plot_txt: bool | None = None,  # Whether cells hold numbers; by default, if there are few classes
+        **kwargs: Any,  # For `plt.figure`
+    ) -> None:
+        "As in fastai, but with many classes the axes number them, and a colour bar replaces the cells' numbers."
+        if plot_txt is not None or len(self.vocab) <= _MAX_NAMED_CLASSES:
+            with mpl.rc_context({"text.parse_math": False}):  # a class called "$5-$10" is not a formula
+                super().plot_confusion_matrix(normalize, title, cmap, norm_dec, plot_txt in (None, True), **kwargs)
+            return
+        counts, ax = self.confusion_matrix(), plt.figure(**kwargs).gca()
+        shown = counts / counts.sum(1, keepdims=True).clip(min=1) if normalize else counts
+        plt.colorbar(ax.imshow(shown, cmap=cmap), ax=ax)
+        ax.set(title=title, xlabel="Predicted", ylabel="Actual")
 
     def plot_top_losses(self, k: Any, largest: bool = True, **kwargs: Any) -> None:
         "Show the `k` items with the largest or smallest loss."

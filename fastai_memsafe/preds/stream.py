@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_job']
 
-# %% ../../nbs/api/preds/stream.ipynb #2a10a934
+# %% ../../nbs/api/preds/stream.ipynb #1f5a3e7f
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -21,8 +21,7 @@ from .gather import Gather
 from .job import Job
 from .loop import Loop, borrowed
 from .nests import leaves, map_leaves
-from .team import Team
-from ..ranks import WHOLE, current_share
+from .team import form_team
 
 # %% ../../nbs/api/preds/stream.ipynb #d96b657a
 def _is_metric(given: Any) -> bool:
@@ -58,7 +57,7 @@ def run_job(job: Job, reducer: Any, predict: Callable, cbs: Any = None) -> Any:
         results = iter(job.run(reducers, predict))
     return map_leaves(lambda _: next(results), nest)
 
-# %% ../../nbs/api/preds/stream.ipynb #4fc5018c
+# %% ../../nbs/api/preds/stream.ipynb #837df453
 @patch
 def get_preds_streamed(
     self: Learner,
@@ -73,6 +72,6 @@ def get_preds_streamed(
     shard: bool = True,  # Whether the ranks of a live process group share the work; all must then make this call
 ) -> Any:
     "Predict on every item, one batch at a time, and return the reducer's result."
-    loop = Loop(self, Team(current_share() if shard else WHOLE), act, layer, on_skip)
+    loop = Loop(self, form_team(shard), act, layer, on_skip)
     feed = open_feed(whole_loader(self.dls, ds_idx, dl), loop.team.share, loop.drop)
     return run_job(Job(loop, feed), reducer, partial(loop.run, feed), cbs)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/preds/tta.ipynb #ee42d97d
+# %% ../../nbs/api/preds/tta.ipynb #04ae6b45
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property, partial
@@ -23,8 +23,7 @@ from .job import ALL_DONE, Job
 from .loop import Loop
 from .spool import Spool, check_temp_space, expected_bytes
 from .stream import run_job
-from .team import Team
-from ..ranks import WHOLE, current_share
+from .team import form_team
 
 # %% ../../nbs/api/preds/tta.ipynb #48ab51a6
 _TINY = torch.finfo(torch.float32).tiny
@@ -107,7 +106,7 @@ class _Augmenter:
             raise ValueError(f"The passes of TTA gave a batch the shapes {shapes}. Augment to the validation size.")
         return torch.from_numpy(group[1])
 
-# %% ../../nbs/api/preds/tta.ipynb #523a84cd
+# %% ../../nbs/api/preds/tta.ipynb #e22685f4
 @patch
 def tta_streamed(
     self: Learner,
@@ -127,7 +126,7 @@ def tta_streamed(
     "`Learner.tta`, one batch at a time."
     if n < 1:
         raise ValueError(f"`n` must be at least 1, not {n}. Without augmentation, use `get_preds_streamed`.")
-    loop = Loop(self, Team(current_share() if shard else WHOLE), on_skip=on_skip)
+    loop = Loop(self, form_team(shard), on_skip=on_skip)
     dl = whole_loader(self.dls, ds_idx, dl)
     if not hasattr(getattr(dl, "dataset", None), "set_split_idx"):
         raise TypeError("Test-time augmentation needs a loader over fastai `Datasets`, which can switch transforms.")

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from fastai.data.load import SkipItemException
 from fastai.interpret import ClassificationInterpretation
-from preds_learners import Batches, assert_same, multi_label, segmentation, tabular, text_classifier, vision
+from preds_learners import Batches, assert_same, multi_label, points, segmentation, tabular, text_classifier, vision
+from torch import nn
 
 from fastai_memsafe.preds.interpret import StreamedInterpretation
 
@@ -65,6 +66,15 @@ def test_class_names_are_drawn_as_text():
     assert r"$\nope$" in drawn_text()
     interp.plot_top_losses(11)
     assert any(r"$\nope$" in text for text in drawn_text())
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_plot_of_many_classes_has_few_texts(normalize):
+    interp = StreamedInterpretation.from_learner(points(nn.Linear(4, 1000)))
+    interp.plot_confusion_matrix(normalize)
+    shown = plt.gcf().axes[0].images[0].get_array()
+    assert len(drawn_text()) < 100 and shown.shape == (1000, 1000)
+    assert shown.sum() == pytest.approx(3 if normalize else 23)
 
 
 def test_segmentation_counts_pixels():

@@ -91,6 +91,14 @@ def test_one_rank_can_predict_alone(ranks):
     assert_same(ranks[0]["alone"], points().get_preds())
 
 
+def test_ranks_without_a_process_group_are_warned(monkeypatch):
+    learn = points()
+    expected = learn.get_preds()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="distrib_ctx"):
+        assert_same(learn.get_preds_streamed(), expected)
+
+
 def test_a_dead_rank_leaves_a_result_that_any_number_of_ranks_resume(tmp_path):
     assert 0 not in launch(on_ranks.crash, 2, tmp_path)
     with pytest.raises(FileNotFoundError, match="unfinished"):
