@@ -28,7 +28,7 @@ class Watched(Protocol):
     def tick(self) -> None:
         "Called at every glance."
 
-# %% ../../nbs/api/memory/monitor.ipynb #ca945fa5
+# %% ../../nbs/api/memory/monitor.ipynb #c341a1fd
 TIME_SHARE = 0.005  # Of one core, for readings that nothing calls for
 MIN_PERIOD, MAX_PERIOD = 0.25, 30  # The seconds between those
 FASTEST_GROWTH = 4 * GB  # A second. It sets how often to glance.
@@ -37,8 +37,13 @@ FASTEST_GROWTH = 4 * GB  # A second. It sets how often to glance.
 class Monitor:
     "A context in which a thread calls `watched.measure` when it is needed."
 
-    def __init__(self, probe: Probe, watched: Watched) -> None:
-        self.probe, self.watched = probe, watched
+    def __init__(
+        self,
+        probe: Probe,
+        watched: Watched,
+        wary: bool = True,  # Whether it is still unknown how far the workers grow
+    ) -> None:
+        self.probe, self.watched, self.wary = probe, watched, wary
         self.lock = threading.RLock()  # Held during a reading. Hold it to keep the thread from doing anything.
         self._wake, self._done = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="MemoryGuard", daemon=True)
@@ -61,7 +66,8 @@ class Monitor:
         with self.lock:
             started, self._pids = time.thread_time(), [self.probe.pid, *self.probe.find_children()]
             self._seen = self.probe.glance(self._pids)  # before the reading, which may miss growth during it
-            self._headroom = self.watched.measure(pause=self._seen.rss > self._headroom)
+            within_reach = self.wary and self._seen.rss > self._headroom  # workers can copy as much as their RSS
+            self._headroom = self.watched.measure(pause=self._urgent or within_reach)
             self._highest = max(self._highest, self._seen.rss)
             period = (time.thread_time() - started) / TIME_SHARE
             self._due = time.monotonic() + min(max(period, MIN_PERIOD), MAX_PERIOD)

@@ -6,7 +6,7 @@
 __all__ = ['NOISE', 'COPIED', 'MANY_ITEMS', 'Forecast', 'forecast', 'find_hoards', 'describe_hoard', 'find_causes',
            'describe_speed', 'count', 'Report', 'make_report']
 
-# %% ../../nbs/api/memory/report.ipynb #13c4198e
+# %% ../../nbs/api/memory/report.ipynb #9a7121fd
 import math
 import textwrap
 from collections import deque
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from fastcore.foundation import L
 
-from .history import EpochEnd, History, Hoard, Pass
+from .history import EpochEnd, History, Hoard, Note, Pass
 from .limits import max_open_files
 from .policy import MIN_BATCHES, SHED_AT, STARVED, Timing, useful_workers
 from ..sizes import MB, format_size
@@ -86,7 +86,7 @@ def describe_hoard(hoard: Hoard) -> str:
         )
     return f"The callback `{hoard.owner}` keeps {size} in lists. Keep a summary instead, or clear them every epoch."
 
-# %% ../../nbs/api/memory/report.ipynb #edb9888b
+# %% ../../nbs/api/memory/report.ipynb #82e2f73d
 COPIED = 32 * MB  # More than a worker copies just by running Python
 MANY_ITEMS = 20_000  # With fewer, what is copied is the model and its optimizer
 
@@ -114,8 +114,7 @@ def _copying(passes: Sequence[Pass]) -> str | None:
 def _large_workers(history: History, passes: Sequence[Pass]) -> str | None:
     peaks = [done.peak for done in passes if done.peak.workers]
     own = max(((p.worker_mem - p.copied_mem - p.queued_mem) / p.workers for p in peaks), default=0)
-    notes = [note for note in history.notes if note.at.fit == passes[-1].last.fit]
-    if own <= COPIED or not any(note.kind in ("shed", "restart") for note in notes):
+    if own <= COPIED or not _notes(history, "shed", "restart"):
         return None
     return (
         f"Workers need much memory of their own: up to {format_size(own)} each. Make the items smaller before they "
@@ -125,7 +124,7 @@ def _large_workers(history: History, passes: Sequence[Pass]) -> str | None:
 
 def _shared_memory(history: History, passes: Sequence[Pass]) -> str | None:
     peak = max((done.peak for done in passes), key=lambda sample: sample.shm_used)
-    short = any(note.at.fit == peak.fit and note.kind != "advice" and "/dev/shm" in note.text for note in history.notes)
+    short = any("/dev/shm" in note.text for note in _notes(history, "shed", "restart", "stop"))
     if not short and peak.shm_used <= 0.8 * peak.shm_size:
         return None
     return (
@@ -146,8 +145,7 @@ def _open_files(history: History) -> str | None:
 
 def _near_limit(history: History, passes: Sequence[Pass]) -> str | None:
     peak = max((done.peak for done in passes), key=lambda sample: sample.main_mem)
-    grave = [note for note in history.notes if note.at.fit == peak.fit and note.kind in ("stop", "overrun")]
-    if grave:
+    if grave := _notes(history, "stop", "overrun"):
         return f"The limit could not be held: {grave[-1].text}"
     if peak.main_mem < SHED_AT * peak.limit:
         return None
@@ -155,16 +153,15 @@ def _near_limit(history: History, passes: Sequence[Pass]) -> str | None:
 
 
 def _interventions(history: History) -> str | None:
-    fit, kinds = history.passes[-1].last.fit, ("shed", "restart", "freed")
-    texts = [note.text for note in history.notes if note.at.fit == fit and note.kind in kinds]
-    return f"The guard stepped in {count(len(texts), 'time')}, last in {texts[-1]}" if texts else None
+    notes = _notes(history, "shed", "restart", "freed")
+    return f"The guard stepped in {count(len(notes), 'time')}, last in {notes[-1].text}" if notes else None
 
 
 def find_causes(history: History) -> list[str]:
     "What used memory without need in the last fit, and the cures."
     if not (passes := _last_fit(history)):
         return []
-    stalls = [note.text for note in history.notes if note.kind == "stall" and note.at.fit == passes[-1].last.fit]
+    stalls = _notes(history, "stall")
     found = [
         _growth(history),
         *map(describe_hoard, history.hoards),
@@ -172,7 +169,7 @@ def find_causes(history: History) -> list[str]:
         _large_workers(history, passes),
         _shared_memory(history, passes),
         _open_files(history),
-        f"In {stalls[-1]}" if stalls else None,
+        f"In {stalls[-1].text}" if stalls else None,
     ]
     return [text for text in found if text]
 
@@ -180,9 +177,14 @@ def find_causes(history: History) -> list[str]:
 def _last_fit(history: History) -> list[Pass]:
     return [done for done in history.passes if done.last.fit == history.passes[-1].last.fit]
 
-# %% ../../nbs/api/memory/report.ipynb #be64b8bd
-def describe_speed(timing: Timing, cores: float) -> str:
-    "Whether the data or the model sets the pace, and what would help."
+
+def _notes(history: History, *kinds: str) -> list[Note]:
+    "The last fit's notes of these `kinds`."
+    return [note for note in history.notes if note.at.fit == history.passes[-1].last.fit and note.kind in kinds]
+
+# %% ../../nbs/api/memory/report.ipynb #0bd349e8
+def describe_speed(timing: Timing, cores: float, shed: bool = False) -> str:
+    "Whether the data or the model sets the pace, and what would help, given whether workers had to be `shed`."
     waited = f"the model waited for data {timing.starved:.0%} of the time with {count(timing.workers, 'worker')}"
     if timing.starved <= STARVED:
         return f"Training is model-bound: {waited}, so more would not make it faster."
@@ -195,6 +197,8 @@ def describe_speed(timing: Timing, cores: float) -> str:
         )
     if better <= timing.workers:
         return f"Training is data-bound: {waited}, and the cores are full. Get more cores, or {cheaper}."
+    if shed:
+        return f"Training is data-bound: {waited}, and there was no room for more. Free some memory, or {cheaper}."
     return (
         f"Training is data-bound: {waited}. If memory allows, pass `max_workers={better}` to the guard; or {cheaper}."
     )
@@ -203,7 +207,7 @@ def describe_speed(timing: Timing, cores: float) -> str:
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
-# %% ../../nbs/api/memory/report.ipynb #636a4e9c
+# %% ../../nbs/api/memory/report.ipynb #530a004b
 class Report(str):
     "A text that a notebook shows as it is."
 
@@ -225,6 +229,7 @@ def make_report(history: History, cores: float) -> Report:
     )
     problems = [*filter(None, [_near_limit(history, passes), _interventions(history)]), *find_causes(history)]
     timings = [done.timing for done in passes if done.last.training and done.timing]
-    speed = [describe_speed(timing, cores) for timing in timings[-1:] if timing.batches >= MIN_BATCHES]
+    shed = any(note.at.training for note in _notes(history, "shed"))
+    speed = [describe_speed(timing, cores, shed) for timing in timings[-1:] if timing.batches >= MIN_BATCHES]
     paragraphs = [summary, *(problems or ["Memory looks healthy."]), *speed]
     return Report("\n\n".join(textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Options', 'LoaderState', 'Run']
 
-# %% ../../nbs/api/memory/run.ipynb #6eecbd1b
+# %% ../../nbs/api/memory/run.ipynb #c91dfb22
 import math
 import sys
 from collections.abc import Hashable
@@ -17,6 +17,7 @@ from fastcore.imports import IN_NOTEBOOK
 from .history import History, Note, Sample
 from .limits import Limit, Machine
 from .loaders import fewest_possible, get_workers, why_fixed
+from .monitor import free_memory
 from .policy import Bounds, Cost, Timing
 from .probe import Reading, make_probe
 from .workers import Made
@@ -74,13 +75,16 @@ def _identify(dl: Any) -> tuple:
     "Not the loader itself, which distributed training wraps anew for each fit."
     return id(getattr(dl, "dataset", dl)), getattr(dl, "bs", None)
 
-# %% ../../nbs/api/memory/run.ipynb #32778c9a
+# %% ../../nbs/api/memory/run.ipynb #ea872b55
 class Run:
     "One fit under the guard, as this rank's `share` of it."
 
     def __init__(self, number: int, options: Options, history: History, share: Share, device: torch.device) -> None:
         self.number, self.options, self.history, self.share, self.device = number, options, history, share, device
         self.probe, self.machine = make_probe(), Machine()
+        held = self.probe.read().main
+        if options.adapt and held > self.machine.budget(held, options.limit).limit.size / 2:
+            free_memory()  # or what an earlier fit left behind would cost this one its workers
         self.start: Sample | None = None  # The first reading
         self.told: set[Hashable] = set()  # What is said only once
         self.overrun = False  # Whether an inferred limit could not be held

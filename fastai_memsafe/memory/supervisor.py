@@ -33,7 +33,7 @@ from .tally import Tally
 from .workers import WorkerLost
 from ..sizes import format_size
 
-# %% ../../nbs/api/memory/supervisor.ipynb #c01973d3
+# %% ../../nbs/api/memory/supervisor.ipynb #9ff9b1b9
 class Supervisor:
     "Guards one pass over `dl`."
 
@@ -41,7 +41,7 @@ class Supervisor:
         self.dl, self.run, self.state = dl, run, state
         self.name = "training" if training else "validation"
         self.tally = Tally(run, epoch, training)
-        self.monitor = Monitor(run.probe, self)
+        self.monitor = Monitor(run.probe, self, wary=not (state.timing and state.cost))
         self.feed = Feed(dl)
         self.alarm: tuple[Reading, Limit] | None = None
         self._last_alarm: int | None = None  # The batch numbers of the last trouble

@@ -101,6 +101,16 @@ def test_garbage_is_freed_before_the_fit_is_given_up(tmp_path):
     assert notes(learn, "freed")
 
 
+def test_garbage_from_before_the_fit_costs_no_workers(tmp_path):
+    learn = make_learner(tmp_path, workers=2, cbs=[MemoryGuard(limit_with_room(250))])
+    cycle = [ballast(250)]
+    cycle.append(cycle)
+    gc.collect()
+    del cycle
+    learn.fit(1)
+    assert not notes(learn, "shed", "restart")
+
+
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGBUS, signal.SIGTERM])
 def test_a_lost_worker_is_survived(tmp_path, signum):
     def quietly():

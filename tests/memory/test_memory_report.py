@@ -107,6 +107,11 @@ def test_the_bottleneck_is_named(timing, words):
     assert re.search(words, describe_speed(timing, cores=4))
 
 
+def test_more_workers_are_not_suggested_after_they_were_shed():
+    timing = Timing(100, 1, load=0.03, load_cpu=0.03, step=0.01, wait=0.02)
+    assert "no room for more" in describe_speed(timing, cores=4, shed=True)
+
+
 def test_a_history_of_weeks_is_bounded_and_keeps_its_peak():
     history, blank = History(), Sample._make([0] * len(Sample._fields))
     for i in range(60_000):
