@@ -5,7 +5,6 @@ Results go to the temporary folder, which needs 5 GB free and must be on a disk.
 
 import argparse
 import multiprocessing
-import statistics
 import tempfile
 from collections.abc import Callable
 from itertools import product
@@ -136,15 +135,15 @@ def memory() -> None:
     publish("preds-memory", ["Peak RSS added", "410 MB result", "4 GB result", "Target"], rows)
 
 
-def median_seconds(model: str, repeats: int) -> dict[str, float]:
-    "The routes take turns, so that a slow spell of the machine falls on all of them."
+def best_seconds(model: str, repeats: int) -> dict[str, float]:
+    "Each route's best time, as a busy machine only ever adds to it. The routes take turns."
     learn = resnet_learner(512) if model == "resnet" else wide_learner(410)
     rounds = [{route: predict(learn, route).seconds for route in ROUTES} for _ in range(repeats)]
-    return {route: statistics.median(times[route] for times in rounds) for route in ROUTES}
+    return {route: min(times[route] for times in rounds) for route in ROUTES}
 
 
 def speed() -> None:
-    real, large = measure(median_seconds, ("resnet", 5), ("wide", 3))
+    real, large = measure(best_seconds, ("resnet", 3), ("wide", 2))
     rows = []
     for route, call in ROUTES.items():
         ratios = [times[route] / times["get_preds"] for times in (real, large)]

@@ -246,7 +246,7 @@ class WatchedFeed(StreamFeed):
             raise ValueError(f'An item raised `SkipItemException`. {remedy}, or pass `on_skip="drop"` to leave it out.')
         return item
 
-# %% ../../nbs/api/preds/feeds.ipynb #08611bcc
+# %% ../../nbs/api/preds/feeds.ipynb #f46ccb8c
 def whole_loader(dls: Any, ds_idx: int, dl: Any) -> Any:
     "The loader to predict on: `dl`, or else `dls[ds_idx]`."
     if not isinstance(ds_idx, Integral):
@@ -261,6 +261,8 @@ def whole_loader(dls: Any, ds_idx: int, dl: Any) -> Any:
     distributed = sys.modules.get("fastai.distributed")  # importing it needs accelerate
     if distributed and isinstance(chosen, distributed.DistributedDL):
         chosen = chosen.dl
+    if isinstance(whole := getattr(chosen, "__dict__", {}).get("whole"), DataLoader):  # one rank's part of our loader
+        chosen = whole
     if isinstance(chosen, DataLoader) and (dl is None or chosen.shuffle or chosen.drop_last):
         return chosen.new(shuffle=False, drop_last=False)
     return chosen

@@ -29,7 +29,7 @@ from ..plans import StockPlan
 from .feeds import Feed, PlannedFeed, StreamFeed
 from ..sizes import MB
 
-# %% ../../nbs/api/preds/identity.ipynb #6975c541
+# %% ../../nbs/api/preds/identity.ipynb #1152a02d
 _SAMPLED_ROWS = 64
 
 
@@ -42,8 +42,8 @@ def digest(value: Any, stat: bool = False) -> str:
 
 
 def _pieces(value: Any, stat: bool) -> Iterator[Any]:
-    if isinstance(value, str):
-        yield value
+    if isinstance(value, (str, int, float)):
+        yield value if isinstance(value, str) else repr(value)
     elif isinstance(value, Path):
         yield str(value)
         if stat:
@@ -67,7 +67,7 @@ def _pieces(value: Any, stat: bool) -> Iterator[Any]:
 
 
 def _array_pieces(array: Any, stat: bool) -> Iterator[Any]:
-    yield f"{array.dtype} {tuple(array.shape)}"
+    yield f"{getattr(array.dtype, 'str', array.dtype)} {tuple(array.shape)}"  # a NumPy type is slow to print
     if isinstance(array, Tensor):
         array = array.detach().as_subclass(Tensor)
         array = array.dequantize() if array.is_quantized else array.to_dense()
@@ -107,7 +107,7 @@ def describe(fn: Any) -> Any:
         return fn.co_code, fn.co_names, [describe(constant) for constant in fn.co_consts]
     return sorted(map(repr, fn)) if isinstance(fn, frozenset) else fn
 
-# %% ../../nbs/api/preds/identity.ipynb #5a333440
+# %% ../../nbs/api/preds/identity.ipynb #9d9a1306
 _LOADED_ITEMS = 4
 
 
@@ -120,8 +120,8 @@ def items_digest(feed: Feed, stat: bool = False) -> str:
         return digest([feed.n_rows, len(dl), dl.batch_size, _holdings(dl.dataset), _first_items(dl)], stat)
     tfms = [tfm.name for step in (dl.after_item, dl.before_batch, dl.after_batch) for tfm in getattr(step, "fs", ())]
     batching = [dl.n, dl.bs, feed.windows, [re.sub(r"0x[0-9a-fA-F]+|, device='[^']*'", "", name) for name in tfms]]
-    if hasattr(type(dl), "identity"):
-        return digest([batching, dl.identity])
+    if hasattr(type(dl), "identity") and (identity := dl.identity) is not None:
+        return digest([batching, identity])
     order = feed.plan.order if isinstance(feed.plan, StockPlan) else None
     return digest([batching, order, _holdings(dl.dataset), _first_items(dl)], stat)
 

@@ -39,7 +39,7 @@ class Ragged(Sequence):
     def __repr__(self) -> str:
         return f"Ragged({len(self):,} rows of {self.values.dtype})"
 
-# %% ../../nbs/api/preds/saved.ipynb #8ef63dd7
+# %% ../../nbs/api/preds/saved.ipynb #f083add4
 def result_folder(path: str | os.PathLike) -> ResultFolder:
     "The folder of a prediction result."
     folder = ResultFolder(path, "prediction result", version=1)
@@ -88,7 +88,8 @@ class SavedPreds:
         def brief(array: Any) -> str:
             return f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else repr(array)
 
-        return f"SavedPreds({', '.join(f'{name}={map_leaves(brief, nest)}' for name, nest in self.fields.items())})"
+        fields = ", ".join(f"{name}={map_leaves(brief, nest)}" for name, nest in self.fields.items())
+        return f"SavedPreds({fields})".replace("'", "")
 
 
 def load_preds(path: str | os.PathLike) -> SavedPreds:

@@ -19,9 +19,15 @@ from .batch import PredBatch
 from .feeds import Feed
 from ..sizes import MB, format_size
 
-# %% ../../nbs/api/preds/spool.ipynb #10b3645c
+# %% ../../nbs/api/preds/spool.ipynb #8395a0c4
 SMALL = 16 * MB  # What may as well be held in memory
 TEMP_REMEDY = "Set TMPDIR to a folder on a large disk, or use a reducer that keeps less."
+
+
+def _mean_length(dl: SortedDL) -> float:
+    "The mean length of the texts, going by a sample."
+    items = (dl.do_item(i) for i in range(0, dl.n, max(dl.n // 100, 1)))
+    return float(np.mean([len(item[0]) for item in items if item is not None] or [0]))
 
 
 def expected_bytes(feed: Feed, batch: PredBatch, arrays: Iterable[np.ndarray]) -> int:
@@ -31,7 +37,7 @@ def expected_bytes(feed: Feed, batch: PredBatch, arrays: Iterable[np.ndarray]) -
     for rows in arrays:
         row_bytes = rows.nbytes / len(rows)
         if isinstance(feed.dl, SortedDL) and rows.ndim > 1 and rows.shape[1:2] == batch.step.xb[0].shape[1:2]:
-            row_bytes *= min(2 * np.mean(feed.dl.res) / rows.shape[1], 1)  # the longest texts come first
+            row_bytes *= min(2 * _mean_length(feed.dl) / rows.shape[1], 1)  # the longest texts come first
         total += row_bytes * n_rows
     return int(total)
 

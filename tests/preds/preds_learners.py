@@ -13,10 +13,12 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
 from fastai.text.all import (
     AWD_LSTM,
+    BaseTokenizer,
     LMDataLoader,
     Numericalize,
     Pad_Chunk,
     SortedDL,
+    Tokenizer,
     awd_lstm_clas_config,
     awd_lstm_lm_config,
     language_model_learner,
@@ -27,6 +29,7 @@ from fastai.vision.all import Callback, DynamicUnet, ImageBlock, MaskBlock
 from torch import nn
 
 from fastai_memsafe.preds.nests import leaves
+from fastai_memsafe.text.factories import LazyTextDataLoaders
 
 TINY_LSTM = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
 
@@ -124,22 +127,38 @@ def _texts():
     return [(list(np.random.choice(list("abcdefgh"), 3 + i * 7 % 19)), "pqr"[i % 3]) for i in range(31)]
 
 
-def text_classifier():
-    tfms = [[ItemGetter(0), Numericalize(min_freq=1)], [ItemGetter(1), Categorize]]
-    dsets = Datasets(_texts(), tfms, splits=[range(14), range(14, 31)])
-    dls = dsets.dataloaders(bs=4, dl_type=SortedDL, before_batch=Pad_Chunk(seq_len=5), num_workers=0)
+def _classifier_of(dls):
     config = awd_lstm_clas_config | TINY_LSTM
     return quiet(text_classifier_learner(dls, AWD_LSTM, seq_len=5, config=config, pretrained=False))
 
 
-def language_model(bs=4):
-    dsets = Datasets(_texts(), [[ItemGetter(0), Numericalize(min_freq=1)]], splits=[range(14), range(14, 31)])
-    dls = dsets.dataloaders(bs=bs, dl_type=LMDataLoader, seq_len=9)
+def _language_model_of(dls):
     learn = language_model_learner(dls, AWD_LSTM, config=awd_lstm_lm_config | TINY_LSTM, pretrained=False)
     with torch.no_grad():
         for weight in learn.model.parameters():
             weight.normal_()  # large enough for a wrong hidden state to show
     return quiet(learn)
+
+
+def text_classifier():
+    tfms = [[ItemGetter(0), Numericalize(min_freq=1)], [ItemGetter(1), Categorize]]
+    dsets = Datasets(_texts(), tfms, splits=[range(14), range(14, 31)])
+    return _classifier_of(dsets.dataloaders(bs=4, dl_type=SortedDL, before_batch=Pad_Chunk(seq_len=5), num_workers=0))
+
+
+def language_model(bs=4, dl_type=LMDataLoader):
+    dsets = Datasets(_texts(), [[ItemGetter(0), Numericalize(min_freq=1)]], splits=[range(14), range(14, 31)])
+    return _language_model_of(dsets.dataloaders(bs=bs, dl_type=dl_type, seq_len=9))
+
+
+def on_store(folder, is_lm, split_seed=0):
+    "A language model or a classifier on our own loaders, with their store in `folder`."
+    frame = pd.DataFrame([(" ".join(words), label) for words, label in _texts()])
+    options = {"valid_pct": 0.6, "seed": split_seed, "bs": 4, "seq_len": 9 if is_lm else 5, "num_workers": 0}
+    tok = Tokenizer(BaseTokenizer())
+    dls = LazyTextDataLoaders.from_df(frame, is_lm=is_lm, tok_tfm=tok, store=folder / "store", n_workers=0, **options)
+    set_seed(0)
+    return _language_model_of(dls) if is_lm else _classifier_of(dls)
 
 
 KINDS = [vision, segmentation, multi_label, regression, tabular, collab, text_classifier]

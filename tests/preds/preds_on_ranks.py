@@ -14,6 +14,7 @@ import numpy as np
 import preds_learners as learners
 import torch
 import torch.distributed as dist
+from fastai.callback.core import Callback
 from fastai.learner import Metric
 from fastai.metrics import CorpusBLEUMetric, DiceMulti, F1Score, Perplexity, accuracy
 from preds_learners import Batches, Points, points, points_dl
@@ -72,6 +73,8 @@ def results(folder):
         "sorted": all_reducers(learners.text_classifier(), folder / "sorted"),
         "language model": all_reducers(learners.language_model(), folder / "lm", *lm_metrics),
         "two rows": all_reducers(learners.language_model(bs=2), folder / "lm2", *lm_metrics),
+        "stored texts": all_reducers(learners.on_store(folder, is_lm=False), folder / "stored"),
+        "stored corpus": all_reducers(learners.on_store(folder, is_lm=True), folder / "corpus", *lm_metrics),
         "tta": learners.vision().tta_streamed(n=2),
         "interpretation": StreamedInterpretation.from_learner(learners.vision()).top_losses(),
     }
@@ -127,6 +130,21 @@ def around_distrib_ctx(folder):
     return {"inside": inside, "after": all_reducers(learn, folder / "after"), "cbs": cbs}
 
 
+class PredictInFit(Callback):
+    remove_on_fetch = True
+
+    def after_epoch(self):
+        self.result = self.learn.get_preds_streamed(dl=self.dls.valid, reducer=[None, ConfusionCounts()])
+
+
+def inside_a_shared_fit(folder):
+    "Predictions on the loader that the fit has split among the ranks, and then on this rank alone."
+    learn, callback = learners.on_store(folder, is_lm=False), PredictInFit()
+    with learn.distrib_ctx(sync_bn=False):
+        learn.fit(1, cbs=callback)
+    return callback.result, learn.get_preds_streamed(reducer=[None, ConfusionCounts()], shard=False)
+
+
 def everything(folder):
     rank = current_share().rank
     return {
@@ -134,6 +152,7 @@ def everything(folder):
         "shares": (shares(points()), shares(learners.language_model())),
         "refusals": refusals(),
         "context": around_distrib_ctx(folder),
+        "in a fit": inside_a_shared_fit(folder),
         "alone": points().get_preds_streamed(shard=False) if rank == 0 else None,
         "gathered": all_gather(rank),
     }

@@ -52,6 +52,11 @@ def test_inside_and_after_distrib_ctx(ranks, alone):
         assert_same([rank["context"]["inside"], rank["context"]["after"]], [alone["points"]] * 2)
 
 
+def test_inside_a_fit_on_our_own_loader(ranks):
+    for rank in ranks:
+        assert_same(*rank["in a fit"])
+
+
 def test_items_are_split_by_batch_and_a_language_model_by_row(ranks):
     world = len(ranks)
     for number, rank in enumerate(ranks):
