@@ -3,6 +3,7 @@
 Linux only, since it reads /proc.
 """
 
+import argparse
 import multiprocessing
 import re
 import time
@@ -97,3 +98,15 @@ def publish(name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> 
     if not found:
         raise ValueError(f"{PAGE.name} has no place for this table. Add the lines {start} and {end}.")
     PAGE.write_text(f"{before}{start}\n\n{table}\n\n{end}{rest.partition(end)[2]}")
+
+
+def run_sections(description: str | None, *sections: Callable[[], None]) -> None:
+    "Run the `sections` that the command line names, or all of them."
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(by_name))
+    names = parser.parse_args().sections or list(by_name)
+    if unknown := [name for name in names if name not in by_name]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(by_name)}")
+    for name in names:
+        by_name[name]()

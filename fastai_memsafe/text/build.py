@@ -59,7 +59,7 @@ def _check_ids(documents: list[Document], encoded: Encoded, vocab_size: int) -> 
             f"vocabulary's ids run from 0 to {vocab_size - 1}. Pass the vocabulary that these ids belong to."
         )
 
-# %% ../../nbs/api/text/build.ipynb #9a5a67b1
+# %% ../../nbs/api/text/build.ipynb #f43cb1be
 @dataclass
 class Build:
     "All that goes into a store."
@@ -93,7 +93,7 @@ class Build:
         try:
             with StoreWriter(folder.work, {**(read_json(folder.work / CHECKPOINT) or {}), "recipe": recipe}) as writer:
                 resumed = f", going on after {writer.n_docs:,} documents" if writer.n_docs else ""
-                print(f"Building the token store {folder.path}{resumed}", flush=True)
+                print(f"Building a token store in {_short(folder.path)}{resumed}", flush=True)
                 self._tokenize(self._prepare_tokenizer(writer), writer)
                 writer.checkpoint()
                 vocab = self.vocab or count_vocab(
@@ -154,6 +154,10 @@ class Build:
             "tokenizer": writer.notes.get("tokenizer"),
         }
         return {"id": fingerprint([fields, [_digest(writer.folder / name) for name in names]]), **fields}
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if Path.cwd() in path.parents[:-1] else path
 
 
 def _digest(path: Path) -> str:

@@ -19,7 +19,7 @@ from .lens import document_at, lens_for
 from .reader import ArrayReader
 from .stream import Corpus, Pieces, Tokens
 
-# %% ../../nbs/api/text/corpora.ipynb #c5c1bc19
+# %% ../../nbs/api/text/corpora.ipynb #c5e64612
 _READ_TOKENS, _READ_DOCS = 2**21, 2**15
 
 
@@ -32,16 +32,16 @@ class StoreCorpus(Corpus):
         return len(self.selection)
 
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return ((items, self._spans(docs)[1]) for items, docs in self.selection.scan())
+        return ((items, self._spans(docs, keep=False)[1]) for items, docs in self.selection.scan())
 
     def find(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._spans(self.selection.take(items))
+        return self._spans(self.selection.take(items), keep=True)
 
     def reader(self) -> Callable[[Pieces], Tokens]:
         return self._read
 
-    def _spans(self, docs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts, stops = self.store.offsets.take(docs, width=2)
+    def _spans(self, docs: np.ndarray, keep: bool) -> tuple[np.ndarray, np.ndarray]:
+        starts, stops = self.store.offsets.take(docs, width=2, keep=keep)
         return starts, stops - starts
 
     def _read(self, pieces: Pieces) -> Tokens:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ArrayReader']
 
-# %% ../../nbs/api/text/reader.ipynb #a5caa2f7
+# %% ../../nbs/api/text/reader.ipynb #42018bf3
 import math
 import os
 import time
@@ -13,13 +13,15 @@ import weakref
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from ..sizes import MB
+from .bulk_reads import read_bulk
 
-# %% ../../nbs/api/text/reader.ipynb #268afd65
+# %% ../../nbs/api/text/reader.ipynb #78d7104b
 def _seek_and_read(fd: int, size: int, offset: int) -> bytes:
     os.lseek(fd, offset, os.SEEK_SET)
     return os.read(fd, size)
@@ -27,10 +29,10 @@ def _seek_and_read(fd: int, size: int, offset: int) -> bytes:
 
 _pread = getattr(os, "pread", _seek_and_read)  # Windows has no `pread`, but no fork either
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
-_KEPT_UP_TO = 4 * MB
-_SLOW_READ = 10e-6  # seconds; a read from the page cache takes about a tenth of this
+_KEPT_UP_TO, _BULK_FROM = 16 * MB, 32
+_SLOW_READ = 12e-6  # seconds; a read from the page cache takes 1 to 3 millionths
 
-# %% ../../nbs/api/text/reader.ipynb #86e80765
+# %% ../../nbs/api/text/reader.ipynb #8466d845
 class ArrayReader:
     "The values of the `.npy` file at `path`, as one flat sequence."
 
@@ -59,20 +61,27 @@ class ArrayReader:
         "`counts[i]` values from each of `starts`, joined."
         if len(starts) and np.array_equal(starts[1:], (starts + counts)[:-1]):
             return self.read(starts[0], starts[-1] + counts[-1])
-        offsets, sizes = (self.start + starts * self.dtype.itemsize).tolist(), (counts * self.dtype.itemsize).tolist()
+        offsets, sizes = self.start + starts * self.dtype.itemsize, counts * self.dtype.itemsize
         began = time.perf_counter()
         if self.cold:
-            for offset, size in zip(offsets, sizes, strict=True):
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
                 os.posix_fadvise(self.fd, offset, size or 1, os.POSIX_FADV_WILLNEED)  # 0 would mean "to the end"
-        data = b"".join(map(_pread, repeat(self.fd), sizes, offsets))
+        data: Any = read_bulk(self.fd, offsets, sizes) if len(sizes) >= _BULK_FROM else None
+        if data is None:
+            data = b"".join(map(_pread, repeat(self.fd), sizes.tolist(), offsets.tolist()))
         self.cold = _CAN_ADVISE and time.perf_counter() - began > len(sizes) * _SLOW_READ / (2 if self.cold else 1)
-        return self._values(data, sum(sizes))
+        return self._values(data, int(sizes.sum()))
 
-    def take(self, idxs: np.ndarray, width: int = 1) -> np.ndarray:
-        "The value at each of `idxs`; or with `width`, that many from there on, as `width` rows."
-        if len(self) * self.dtype.itemsize <= _KEPT_UP_TO:
+    def take(
+        self,
+        idxs: np.ndarray,
+        width: int = 1,  # With more than 1, that many values from each index on, as `width` rows
+        keep: bool = False,  # Keep the file in memory if it is small, since many more calls will follow
+    ) -> np.ndarray:
+        "The value at each of `idxs`."
+        if keep and len(self) * self.dtype.itemsize <= _KEPT_UP_TO:
             values, low = self._whole, 0
-        elif len(idxs) and idxs.max() - (low := idxs.min()) < 16 * len(idxs):
+        elif len(idxs) and idxs.max() - (low := idxs.min()) < 16 * len(idxs) + 2**15:
             values = self.read(low, idxs.max() + width)
         else:
             values = self.gather(idxs, np.full(len(idxs), width))
@@ -84,7 +93,7 @@ class ArrayReader:
     def _whole(self) -> np.ndarray:
         return self.read(0, len(self))
 
-    def _values(self, data: bytes, expected: int) -> np.ndarray:
+    def _values(self, data: Any, expected: int) -> np.ndarray:
         if len(data) != expected:
             raise OSError(f"{self.path} is truncated: a read gave {len(data):,} bytes of {expected:,}. Make it again.")
         return np.frombuffer(data, self.dtype)

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         "Where in the stream these `windows` begin."
         return windows % self.bs * self.row_len + windows // self.bs * self.seq_len
 
-# %% ../../nbs/api/text/windows.ipynb #f44b770f
+# %% ../../nbs/api/text/windows.ipynb #81d7cd90
 class WindowPlan(Plan):
     "These `rows` of every batch of `stream`. `remake`, if given, has the last word on each batch."
 
@@ -44,7 +44,7 @@ class WindowPlan(Plan):
 
     def read(self, numbers: range) -> Iterator[Batch]:
         bs, row_len, seq_len = self.layout
-        read_pieces, held = self.stream.corpus.reader(), range(0)
+        read_pieces, held, last = self.stream.corpus.reader(), range(0), len(self) - 1
         per_read = max(self.stream.corpus.tokens_per_read // (max(len(self.rows), 1) * seq_len), 1)
         for number in numbers:
             if number not in held:
@@ -52,7 +52,7 @@ class WindowPlan(Plan):
                 width = min(held.stop * seq_len, row_len) - number * seq_len + 1
                 tokens = read_pieces(self.stream.pieces(self.rows * row_len + number * seq_len, width))
                 block = tokens.values.reshape(len(self.rows), width, *tokens.values.shape[1:])
-            if number == len(self) - 1 and self.rows[-1] == bs - 1:
+            if number == last and self.rows[-1] == bs - 1:
                 # No batch has the last few tokens, but a wrong length there must be noticed too.
                 read_pieces(self.stream.pieces(np.array([bs * row_len]), self.stream.n_tokens - bs * row_len))
             column = (number - held.start) * seq_len
@@ -63,4 +63,5 @@ class WindowPlan(Plan):
 def _inputs_and_targets(window: np.ndarray, kind: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
     x = torch.from_numpy(window[:, :-1].astype(kind.dtype, order="C"))
     y = torch.from_numpy(window[:, 1:].astype(kind.dtype, order="C"))
-    return x.as_subclass(LMTensorText), y.as_subclass(kind.tensor_type)
+    x.__class__, y.__class__ = LMTensorText, kind.tensor_type  # `as_subclass` would take as long as making them
+    return x, y

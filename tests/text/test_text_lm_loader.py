@@ -1,5 +1,6 @@
 """`LazyLMDataLoader` beside `LMDataLoader`."""
 
+import os
 import pickle
 from collections import Counter
 
@@ -23,7 +24,7 @@ from text_samples import assert_same_batches, counting_docs, counting_store
 from fastai_memsafe.all import LazyLMDataLoader, compute_lens
 from fastai_memsafe.batches import run_plan
 from fastai_memsafe.plans import plan_epoch
-from fastai_memsafe.text import corpora, stream
+from fastai_memsafe.text import bulk_reads, corpora, reader, stream
 from fastai_memsafe.text.permutation import Permutation
 
 LENS = np.random.RandomState(0).randint(1, 40, 200)
@@ -95,9 +96,14 @@ def test_permutations_are_permutations(n):
             assert abs(np.corrcoef(a, b)[0, 1]) < 0.03
 
 
-def test_a_large_store_is_shuffled_whole(tmp_path):
+@pytest.mark.parametrize("bulk", [True, False])
+def test_a_large_store_is_shuffled_whole(tmp_path, monkeypatch, bulk):
+    monkeypatch.setattr(bulk_reads, "_SUPPORTED", bulk and bulk_reads._SUPPORTED)
+    monkeypatch.setattr(reader, "_KEPT_UP_TO", 0)
+    monkeypatch.setattr(reader, "_SLOW_READ", 0)  # as on a cold disk
+    monkeypatch.setattr(corpora, "_READ_TOKENS", 1000)
     lens = np.random.RandomState(1).randint(1, 4, 70_000)  # past the size at which a shuffle is stored
-    x, y = rows_of(LazyLMDataLoader(counting_store(tmp_path, lens), bs=7, seq_len=500, shuffle=True))
+    x, y = rows_of(LazyLMDataLoader(counting_store(tmp_path, lens), bs=7, seq_len=100, shuffle=True))
     flat = np.append(x.ravel(), y[-1, -1])
     assert np.array_equal(flat[1:], y.ravel()) and len(set(flat)) == len(flat) > lens.sum() - 7
     jumps = flat[1:][np.diff(flat) != 1]
@@ -201,3 +207,10 @@ def test_locate_finds_each_windows_first_token():
     dl = LazyLMDataLoader(docs, bs=5, seq_len=8)
     found = [int(docs[item][offset]) for item, offset in zip(*dl.locate(range(dl.n)), strict=True)]
     assert found == torch.cat([x[:, 0] for x, _ in dl]).tolist()
+
+
+def test_a_store_that_is_cut_while_open_raises(tmp_path):
+    dl = LazyLMDataLoader(counting_store(tmp_path, LENS), bs=4, shuffle=True)
+    os.truncate(tmp_path / "tokens.npy", 4000)
+    with pytest.raises(OSError, match="tokens.npy is truncated"):
+        list(dl)

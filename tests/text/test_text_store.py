@@ -169,7 +169,7 @@ def test_a_changed_folder_is_never_served_stale(tmp_path, capsys, change):
     options = {"is_lm": True, "valid_pct": 0.1, "bs": 2, "tok_tfm": BaseTokenizer(), "min_freq": 1}
     first = LazyTextDataLoaders.from_folder(folder, **options).store
     LazyTextDataLoaders.from_folder(folder, store=tmp_path / "own", **options)
-    assert str(first.path) in capsys.readouterr().out and first.path.parent.name == "memsafe"
+    assert first.path.name in capsys.readouterr().out and first.path.parent.name == "memsafe"
     assert LazyTextDataLoaders.from_folder(folder, **options).store.id == first.id and not capsys.readouterr().out
 
     file = next(folder.rglob("*.txt"))
