@@ -36,7 +36,7 @@ def main() -> None:
     learn = language_model_learner(
         dls, AWD_LSTM, config, drop_mult=0.2, pretrained=False, metrics=accuracy, cbs=MemoryGuard()
     )
-    learn.fit_one_cycle(min(max(1500 // len(dls.train), 2), 10), 2e-2)
+    learn.fit_one_cycle(min(max(1000 // len(dls.train), 2), 6), 2e-2)
     print(learn.predict("The", n_words=30, temperature=0.7, no_bar=True))
 
     # 3. Score every validation token, without ever holding more than a batch of predictions.

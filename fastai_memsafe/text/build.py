@@ -59,7 +59,7 @@ def _check_ids(documents: list[Document], encoded: Encoded, vocab_size: int) -> 
             f"vocabulary's ids run from 0 to {vocab_size - 1}. Pass the vocabulary that these ids belong to."
         )
 
-# %% ../../nbs/api/text/build.ipynb #f43cb1be
+# %% ../../nbs/api/text/build.ipynb #95382dc7
 @dataclass
 class Build:
     "All that goes into a store."
@@ -134,15 +134,19 @@ class Build:
                 yield [document.text for document in chunk]
 
         results = ordered_map(self.encoder or _join_ids, texts(), self.n_workers if self.encoder else 0)
+        n_blank = 0
         with Progress() as progress, closing(results):
             for encoded in results:
                 chunk, share = sent.popleft()
                 if encoded.words is None:
                     _check_ids(chunk, encoded, len(self.vocab))
                 writer.add(chunk, encoded)
+                n_blank += sum(len(document.text) == 0 for document in chunk)
                 progress.update(share, f"{writer.n_docs:,} documents")
         if not writer.n_docs:
             raise ValueError("The source holds no documents. Check that it is the right one, and is not used up.")
+        if n_blank > writer.n_docs / 2:
+            warnings.warn(f"{n_blank:,} of {writer.n_docs:,} documents are empty. Check the source.", stacklevel=2)
 
     def _manifest(self, writer: StoreWriter, names: list[str], vocab: list[str]) -> dict[str, Any]:
         infer = self.source.cells_are_text and "labels.npy" in names

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Labels', 'Targets', 'choose_block']
 
-# %% ../../nbs/api/text/targets.ipynb #753e75c6
+# %% ../../nbs/api/text/targets.ipynb #aebc6d2f
+import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -52,7 +54,7 @@ class Labels:
             return map(repr, self.given[docs].tolist())
         return (repr(self[doc]) for doc in docs.tolist())
 
-# %% ../../nbs/api/text/targets.ipynb #aecca192
+# %% ../../nbs/api/text/targets.ipynb #a570255f
 class Targets:
     "The transforms of `y_block`, set up on the `labels` of `train`."
 
@@ -70,7 +72,7 @@ class Targets:
             docs = first if kinds == [RegressionSetup] else train.take(np.arange(len(train))).tolist()
         sample = [self._prepare(labels[doc], labels.store, doc) for doc in docs]
         if has_classes:
-            _check_comparable(sample)
+            _check_classes(sample)
         try:
             self.tfms = TfmdLists(sample, block.type_tfms).tfms
         except (KeyError, TypeError, ValueError) as error:
@@ -107,11 +109,16 @@ def choose_block(y_block: Any, several: bool) -> Any:
     return blocks[0]() if callable(blocks[0]) else blocks[0]
 
 
-def _check_comparable(labels: list) -> None:
-    values = [value for label in labels for value in (label if isinstance(label, list) else [label])]
-    examples = {isinstance(value, str): value for value in values}
+def _check_classes(labels: list) -> None:
+    classes = {value for label in labels for value in (label if isinstance(label, list) else [label])}
+    examples = {isinstance(value, str): value for value in classes}
     if len(examples) > 1:
         raise ValueError(f"The labels mix text and numbers, as in {list(examples.values())}. Make them all one kind.")
+    spellings: dict[str, str] = {}
+    for name in sorted(classes) if True in examples else ():
+        if (other := spellings.setdefault(normalize("NFKC", name).casefold().strip().rstrip("."), name)) != name:
+            warnings.warn(f"The labels {other!a} and {name!a} look alike, but count as two classes.", stacklevel=2)
+            break
 
 
 def _where(store: TokenStore | None, doc: int) -> str:

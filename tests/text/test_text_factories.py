@@ -265,6 +265,19 @@ def test_bad_labels_are_found_at_once(row, label, message):
         LazyTextDataLoaders.from_df(df, valid_col="is_valid", bs=4)
 
 
+@pytest.mark.parametrize("label", ["POS", " pos ", "pos.", "ｐｏｓ"])
+def test_labels_that_look_alike_are_pointed_out(label):
+    df = frame()
+    df.loc[1, "label"] = label
+    with pytest.warns(UserWarning, match="look alike"):
+        assert LazyTextDataLoaders.from_df(df, valid_col="is_valid", bs=4, tok_tfm=BaseTokenizer()).c == 4
+
+
+def test_an_empty_text_column_is_pointed_out():
+    with pytest.warns(UserWarning, match="60 of 60 documents are empty"):
+        LazyTextDataLoaders.from_df(frame().assign(text=None), bs=4)
+
+
 def test_too_little_text(tmp_path, folder):
     (tmp_path / "empty").mkdir()
     for path, options, error, message in [
