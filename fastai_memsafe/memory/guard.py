@@ -63,7 +63,7 @@ def _check_options(options: Options) -> None:
     if not options.stall_after > 0:
         raise ValueError(f"`stall_after` must be a positive number of seconds, but is {options.stall_after!r}.")
 
-# %% ../../nbs/api/memory/guard.ipynb #8a1d19ce
+# %% ../../nbs/api/memory/guard.ipynb #72ca11d3
 COLUMNS = ["peak_mem_mb", "workers", "data_wait_pct"]
 
 
@@ -101,6 +101,10 @@ class MemoryGuard(Callback):
     def report(self) -> str:
         "What limited the last fit and what to do about it, in plain words."
         return make_report(self._history, Machine().cores)
+
+    def __call__(self, event_name: str) -> Any:
+        "fastai looks for a missing event in the learner and the model too, which would slow down every batch."
+        return super().__call__(event_name) if hasattr(type(self), event_name) else None
 
     def before_fit(self) -> None:
         if self._predicting():

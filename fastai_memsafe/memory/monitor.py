@@ -28,8 +28,8 @@ class Watched(Protocol):
     def tick(self) -> None:
         "Called at every glance."
 
-# %% ../../nbs/api/memory/monitor.ipynb #c341a1fd
-TIME_SHARE = 0.005  # Of one core, for readings that nothing calls for
+# %% ../../nbs/api/memory/monitor.ipynb #946451a6
+TIME_SHARE = 0.003  # Of one core, for readings that nothing calls for
 MIN_PERIOD, MAX_PERIOD = 0.25, 30  # The seconds between those
 FASTEST_GROWTH = 4 * GB  # A second. It sets how often to glance.
 
@@ -64,13 +64,19 @@ class Monitor:
     def read(self) -> None:
         "Measure now."
         with self.lock:
-            started, self._pids = time.thread_time(), [self.probe.pid, *self.probe.find_children()]
-            self._seen = self.probe.glance(self._pids)  # before the reading, which may miss growth during it
+            started = time.thread_time()
+            self.count_from_here()  # not from the reading's end, since it may miss growth during it
             within_reach = self.wary and self._seen.rss > self._headroom  # workers can copy as much as their RSS
             self._headroom = self.watched.measure(pause=self._urgent or within_reach)
-            self._highest = max(self._highest, self._seen.rss)
             period = (time.thread_time() - started) / TIME_SHARE
             self._due = time.monotonic() + min(max(period, MIN_PERIOD), MAX_PERIOD)
+
+    def count_from_here(self) -> None:
+        "Watch the present processes for growth. Workers that were forked right after a reading need no new one."
+        with self.lock:
+            self._pids = [self.probe.pid, *self.probe.find_children()]
+            self._seen = self.probe.glance(self._pids)
+            self._highest = max(self._highest, self._seen.rss)
 
     def read_soon(self) -> None:
         "Have the thread measure, without waiting for it."
@@ -101,7 +107,7 @@ class Monitor:
     def _run(self) -> None:
         try:
             while not self._done:
-                self._wake.wait(min(max(self._headroom / FASTEST_GROWTH, 0.01), 0.1))
+                self._wake.wait(min(max(self._headroom / FASTEST_GROWTH, 0.01), 0.2))
                 self._wake.clear()
                 with self.lock:
                     if not self._done:

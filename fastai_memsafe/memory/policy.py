@@ -4,16 +4,16 @@
 
 # %% auto #0
 __all__ = ['SHED_AT', 'STOP_AT', 'FILL', 'STARVED', 'MIN_BATCHES', 'Decision', 'Cost', 'Timing', 'Bounds', 'useful_workers',
-           'for_speed', 'for_room', 'before_pass', 'alarm_level', 'under_pressure', 'after_loss']
+           'for_speed', 'for_room', 'worth_a_trial', 'before_pass', 'alarm_level', 'under_pressure', 'after_loss']
 
-# %% ../../nbs/api/memory/policy.ipynb #dcd14b2d
+# %% ../../nbs/api/memory/policy.ipynb #b4b8f45a
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .limits import Budget, Limit
 from .probe import Reading
-from ..sizes import format_size
+from ..sizes import GB, format_size
 
 # %% ../../nbs/api/memory/policy.ipynb #ca0e6362
 SHED_AT = 0.9  # The share of the limit at which workers are restarted or shed
@@ -92,7 +92,7 @@ def for_speed(workers: int, bounds: Bounds, timing: Timing | None, cores: float)
         enough, f"the others were idle ({times})" if enough < useful else "more gain nothing on these cores"
     )
 
-# %% ../../nbs/api/memory/policy.ipynb #06cbc14e
+# %% ../../nbs/api/memory/policy.ipynb #caccdb98
 def for_room(workers: int, cost: Cost, main: int, budget: Budget) -> Decision:
     "As many of these `workers` as fit in the memory beside `main`, and in `/dev/shm`."
     room = FILL * (SHED_AT * budget.limit.size - main)
@@ -108,6 +108,11 @@ def for_room(workers: int, cost: Cost, main: int, budget: Budget) -> Decision:
         return Decision(int(in_shm), f"/dev/shm has {free} free and each queues {cost.prefetch} batches of {batch}")
     sizes = f"each adds {format_size(cost.mem)} to the main process's {format_size(main)}"
     return Decision(int(in_memory), f"{sizes}, and no more fit in {budget.limit}")
+
+
+def worth_a_trial(workers: int, main: int, budget: Budget, restartable: bool) -> bool:
+    "Whether to measure one worker first. With gigabytes for each, the time is better saved and any excess shed."
+    return workers > 1 and not (restartable and min(budget.limit.size - main, budget.shm_free) > workers * 4 * GB)
 
 
 def before_pass(

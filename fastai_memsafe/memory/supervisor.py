@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Supervisor']
 
-# %% ../../nbs/api/memory/supervisor.ipynb #64917401
+# %% ../../nbs/api/memory/supervisor.ipynb #b10fc30f
 import math
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
@@ -26,6 +26,7 @@ from fastai_memsafe.memory.policy import (
     alarm_level,
     before_pass,
     under_pressure,
+    worth_a_trial,
 )
 from .probe import Reading
 from .run import LoaderState, Run
@@ -33,7 +34,7 @@ from .tally import Tally
 from .workers import WorkerLost
 from ..sizes import format_size
 
-# %% ../../nbs/api/memory/supervisor.ipynb #9ff9b1b9
+# %% ../../nbs/api/memory/supervisor.ipynb #62500eb5
 class Supervisor:
     "Guards one pass over `dl`."
 
@@ -106,7 +107,8 @@ class Supervisor:
         if caveat := state.caveat():
             self.run.advise(self.tally.here(), caveat, f"the {self.name} loader {caveat}.")
         decision = Decision(workers) if state.fixed else self._choose(workers)
-        if decision.workers > 1 and state.cost is None and state.may_try:
+        risky = worth_a_trial(decision.workers, self.tally.first.mem, self.tally.first_budget, self.feed.restartable)
+        if risky and state.cost is None and state.may_try:
             self._try_one_worker()
             decision = self._choose(workers)
         if decision.workers > workers:
@@ -123,7 +125,7 @@ class Supervisor:
         "Learn what a worker costs before many are started."
         with self.monitor.lock:
             worker, self.tally.workers = self.feed.start_trial(), 1
-        self.monitor.read_soon()
+            self.monitor.count_from_here()
         with suppress(Exception):  # the real pass will meet the same trouble, and deal with it
             for _ in range(1 if self.feed.restartable else 2):  # a plain feed has no other way to time a batch
                 worker.request()
@@ -152,7 +154,8 @@ class Supervisor:
             except WorkerLost as lost:
                 self._recover(lost)
                 continue
-            if self.tally.batches in (1, self._n_batches - 2):  # the workers are all there, or at their largest
+            # Workers that are not ours appear with the first batch. All are at their largest near the end.
+            if self.tally.batches in (0 if self.feed.restartable else 1, max(1, self._n_batches * 9 // 10 - 2)):
                 self.monitor.read_soon()
             yield batch
             if self.tally.batches == self._n_batches:  # the workers are about to end
@@ -175,7 +178,6 @@ class Supervisor:
                 self.run.give_up(here, peak, limit)
             if not self.run.stopping:
                 self._apply(here, workers, decision, restart=True)
-                self.monitor.read()
 
     def _recover(self, lost: WorkerLost) -> None:
         with self.tally.paused(), self.monitor.lock:
@@ -215,8 +217,9 @@ class Supervisor:
             with self.monitor.lock:  # a fork must not catch the thread holding a lock of Python's
                 self.feed.start(count)
                 self.tally.started(count)
-            if count:
-                self.monitor.read_soon()
+                self.monitor.count_from_here()
+        if restart:
+            self.monitor.read()
 
     def _end(self) -> None:
         state = self.state

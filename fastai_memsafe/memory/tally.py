@@ -18,7 +18,7 @@ from .probe import Reading, gpu_bytes, queued_time
 from .run import Run
 from .workers import Made
 
-# %% ../../nbs/api/memory/tally.ipynb #3db11f04
+# %% ../../nbs/api/memory/tally.ipynb #4424b14b
 MIN_GAP, MAX_GAP = 0.2, 10  # The seconds between recorded samples. They widen, or weeks of log would fill a disk.
 
 
@@ -29,11 +29,10 @@ class Tally:
         self.run, self.epoch, self.training = run, epoch, training
         self.workers, self.batches = 0, 0
         self.per_worker = 0.0  # The most that a worker added
-        self._began, self._waited = time.perf_counter(), 0.0
+        self._began, self._queued, self._waited = time.perf_counter(), queued_time(), 0.0
         self._waiting_since: float | None = None
         self._last_batch: float | None = None  # When it arrived, if the workers have not changed since
-        self._queued = 0.0  # `queued_time` at that moment
-        self._steady_batches, self._steady_seconds, self._steady_wait, self._steady_crowded = 0, 0.0, 0.0, 0.0
+        self._steady_batches, self._steady_seconds, self._steady_wait = 0, 0.0, 0.0
         reading = run.probe.read()
         self.first_budget = run.machine.budget(reading.main + reading.workers, run.options.limit)
         self.first = self.last = self.peak = self._recorded = self._sample(reading, self.first_budget)
@@ -83,7 +82,6 @@ class Tally:
     @contextmanager
     def fetching(self, feed: Feed) -> Iterator[None]:
         "Time the taking of one batch from `feed`."
-        crowded = queued_time() - self._queued
         self._waiting_since, before, receiving = time.perf_counter(), feed.waited, feed.receiving
         try:
             yield
@@ -94,8 +92,7 @@ class Tally:
             self._steady_batches += 1
             self._steady_seconds += now - self._last_batch
             self._steady_wait += max(0, feed.waited - before - (feed.receiving - receiving))
-            self._steady_crowded += crowded
-        self._last_batch, self._queued = now, queued_time()
+        self._last_batch = now
 
     def finish(self, feed: Feed, trial: Made | None, loose_items: int) -> Pass:
         "Record the pass."
@@ -115,8 +112,8 @@ class Tally:
             load, load_cpu = trial.seconds, trial.cpu_seconds
         else:  # the most that it can have been
             load = load_cpu = self.workers * period or wait
-        crowded = self._steady_crowded / self._steady_batches
-        return Timing(self.batches, self.workers, load, load_cpu, max(period - wait, 1e-6), wait, crowded)
+        step, crowding = max(period - wait, 1e-6), (queued_time() - self._queued) / (time.perf_counter() - self._began)
+        return Timing(self.batches, self.workers, load, load_cpu, step, wait, crowding * step)
 
     def _record(self, sample: Sample) -> None:
         if self._new_peak and self._new_peak is not sample:

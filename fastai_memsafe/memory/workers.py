@@ -24,7 +24,7 @@ from torch import multiprocessing
 from ..internals import capture_error, plain_tensors
 from .probe import queued_time
 
-# %% ../../nbs/api/memory/workers.ipynb #6fb0e043
+# %% ../../nbs/api/memory/workers.ipynb #51bef503
 class Made(NamedTuple):
     "A value and what it took to make it."
 
@@ -33,11 +33,11 @@ class Made(NamedTuple):
     cpu_seconds: float
 
 
-def make_next(values: Iterator) -> Made | None:
+def make_next(values: Iterator, clock: Callable[[], float] = time.perf_counter) -> Made | None:
     "Time the next of the `values`; `None` at their end."
-    start, cpu_start = time.perf_counter() - queued_time(), time.process_time()
+    start, cpu_start = clock(), time.process_time()
     for value in values:
-        return Made(value, time.perf_counter() - queued_time() - start, time.process_time() - cpu_start)
+        return Made(value, clock() - start, time.process_time() - cpu_start)
     return None
 
 
@@ -49,7 +49,7 @@ def tensor_bytes(data: Any) -> int:
     parts = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple | list) else ()
     return sum(map(tensor_bytes, parts))
 
-# %% ../../nbs/api/memory/workers.ipynb #914cb104
+# %% ../../nbs/api/memory/workers.ipynb #b8dc8abb
 _PR_SET_PDEATHSIG = 1
 _SHM_FULL = "found /dev/shm full"
 _SHM_ERRORS = ("unable to allocate shared memory", "unable to write to file </torch_", "unable to resize file </torch_")
@@ -67,7 +67,7 @@ def _serve(pipe: Connection, inherited: list[Connection], source: Callable[[], I
         values, count = source(), 0
         while pipe.recv_bytes():
             try:
-                pipe.send(make_next(values))
+                pipe.send(make_next(values, clock=lambda: time.perf_counter() - queued_time()))
             except Exception as error:
                 full = isinstance(error, RuntimeError) and any(words in str(error) for words in _SHM_ERRORS)
                 pipe.send(_SHM_FULL if full else capture_error(f"in DataLoader worker process {number}"))

@@ -5,7 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastai_memsafe.memory.limits import Budget, Limit
-from fastai_memsafe.memory.policy import Bounds, Cost, Timing, after_loss, before_pass, for_speed, under_pressure
+from fastai_memsafe.memory.policy import (
+    Bounds,
+    Cost,
+    Timing,
+    after_loss,
+    before_pass,
+    for_speed,
+    under_pressure,
+    worth_a_trial,
+)
 from fastai_memsafe.memory.probe import Reading
 from fastai_memsafe.sizes import GB, MB
 
@@ -80,6 +89,13 @@ def test_a_small_shared_memory_bounds_the_workers_and_is_named():
     decision = choose(8, Cost(batch=8 * MB), budget=ROOMY._replace(shm_free=64 * MB))
     assert decision.workers == 2 and "/dev/shm has 64.0 MB free" in decision.reason
     assert choose(8, Cost(batch=40 * MB), budget=ROOMY._replace(shm_free=64 * MB)).workers == 0
+
+
+def test_a_trial_is_skipped_only_with_ample_room_and_a_way_back():
+    assert not worth_a_trial(8, GB, ROOMY, restartable=True)
+    assert worth_a_trial(8, GB, ROOMY, restartable=False)
+    assert worth_a_trial(8, GB, Budget(LIMIT), restartable=True)
+    assert worth_a_trial(8, GB, ROOMY._replace(shm_free=64 * MB), restartable=True)
 
 
 def test_a_last_worker_is_kept_only_if_it_can_be_shed_later():

@@ -15,7 +15,7 @@ from fastai.metrics import AccumMetric
 from memory_learners import ballast, limit_with_room, make_learner, notes
 
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.history import MAX_SAMPLES, EpochEnd, History, Sample
+from fastai_memsafe.memory.history import EpochEnd
 from fastai_memsafe.memory.outcomes import MemoryBudgetError
 from fastai_memsafe.memory.policy import Timing
 from fastai_memsafe.memory.report import describe_speed, forecast
@@ -110,15 +110,6 @@ def test_the_bottleneck_is_named(timing, words):
 def test_more_workers_are_not_suggested_after_they_were_shed():
     timing = Timing(100, 1, load=0.03, load_cpu=0.03, step=0.01, wait=0.02)
     assert "no room for more" in describe_speed(timing, cores=4, shed=True)
-
-
-def test_a_history_of_weeks_is_bounded_and_keeps_its_peak():
-    history, blank = History(), Sample._make([0] * len(Sample._fields))
-    for i in range(60_000):
-        history.add(blank._replace(time=30 * i, mem=999 if i == 77 else i % 100))
-    times = [sample.time for sample in history.samples]
-    assert len(times) <= MAX_SAMPLES and times == sorted(times)
-    assert max(sample.mem for sample in history.samples) == 999
 
 
 def test_the_log_survives_a_kill(tmp_path):

@@ -1,0 +1,309 @@
+"""MemoryGuard and pack_items beside stock fastai: `python benchmarks/memory.py [SECTION ...]`.
+
+The sections are augmentation, copying, speed, creep, packing and overhead. Without a name, all of them run.
+"""
+
+import hashlib
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pandas as pd
+import psutil
+import torch
+from fastai.vision.all import (
+    Callback,
+    CrossEntropyLossFlat,
+    DataLoaders,
+    Datasets,
+    ImageDataLoaders,
+    Learner,
+    Resize,
+    TfmdDL,
+    TfmdLists,
+    set_seed,
+)
+from harness import MB, Meter, held_bytes, proc_bytes, publish, run_fresh, verdict
+from PIL import Image
+from torch import nn
+
+from fastai_memsafe.memory.guard import MemoryGuard
+from fastai_memsafe.memory.outcomes import MemoryBudgetError
+from fastai_memsafe.memory.packing import pack_items
+
+CLOSELY, RARELY = 0.1, 5  # The watchdog's seconds between looks. Where time is measured, it must not take a core.
+
+
+def quiet_learner(dls, model, loss_func, folder, cbs):
+    torch.set_num_threads(1)
+    learn = Learner(dls, model, loss_func=loss_func, path=folder, cbs=cbs)
+    learn.remove_cb(learn.progress).logger = lambda row: None
+    return learn
+
+
+def paths(n):
+    root = Path("/data/images")
+    return [root / f"class_{i % 1000:03}/{i:08}.jpg" for i in range(n)]
+
+
+def number(path):
+    return int(path.stem)
+
+
+# Fits that stock fastai does not survive
+
+
+def image_learner(folder, cbs):
+    dls = ImageDataLoaders.from_folder(
+        folder, valid_pct=0.02, seed=0, item_tfms=Resize(512, "squish"), bs=32, num_workers=30
+    )
+    model = nn.Sequential(nn.AvgPool2d(16), nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(2))
+    model(torch.zeros(1, 3, 512, 512))
+    return quiet_learner(dls, model, CrossEntropyLossFlat(), folder, cbs)
+
+
+def as_batch(numbers):
+    numbers = torch.tensor(numbers)
+    return numbers % 1000, (numbers % 7).float()[:, None]
+
+
+def path_learner(folder, cbs):
+    items = paths(600_000)
+    train, valid = (TfmdLists(part, number) for part in (items, items[:2000]))
+    dls = DataLoaders(
+        TfmdDL(train, bs=2000, shuffle=True, num_workers=8, create_batch=as_batch, retain=lambda batch, _: batch),
+        TfmdDL(valid, bs=2000, num_workers=0, create_batch=as_batch, retain=lambda batch, _: batch),
+    )
+    return quiet_learner(dls, nn.Embedding(1000, 1), nn.MSELoss(), folder, cbs)
+
+
+def fit_once(make_learner, folder, limit_mb):
+    "Fit for an epoch, under the guard if there is a limit."
+    set_seed(0)
+    learn = make_learner(folder, [MemoryGuard(limit_mb * MB)] if limit_mb else [])
+    learn.fit_one_cycle(1)
+    weights = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in learn.model.parameters())).digest()
+    peak_mb = learn.memory_guard.history.mem.max() / MB if limit_mb else 0
+    return {"weights": weights, "workers": learn.dls.train.fake_l.num_workers, "peak_mb": peak_mb}
+
+
+def rescue(name, make_learner, folder, limit_mb):
+    free = run_fresh(fit_once, make_learner, folder, None, interval=2)
+    stock = run_fresh(fit_once, make_learner, folder, None, limit_mb=limit_mb, interval=CLOSELY)
+    guarded = run_fresh(fit_once, make_learner, folder, limit_mb, limit_mb=limit_mb, interval=CLOSELY)
+
+    def row(label, limit, run):
+        if run.ended:
+            return [label, limit, "ended by the watchdog", "", "", ""]
+        peak = max(run.peak_mb, run.value["peak_mb"])  # only the guard sees the batches that wait in /dev/shm
+        same = "equal" if run.value["weights"] == free.value["weights"] else "different"
+        return [label, limit, "finished", run.value["workers"], f"{peak:,.0f}", "" if run is free else same]
+
+    rows = [row("stock fastai", "none", free), row("stock fastai", f"{limit_mb:,}", stock)]
+    rows.append(row("`MemoryGuard`", f"{limit_mb:,}", guarded))
+    met = stock.ended and rows[-1][-1] == "equal" and guarded.value["peak_mb"] < limit_mb
+    header = ["Fit", "Limit (MB)", "Outcome", "Workers at the end", "Peak (MB)", "Weights", "Target"]
+    publish(name, header, [[*rows[0], ""], [*rows[1], ""], [*rows[2], verdict(met)]])
+
+
+def augmentation():
+    with tempfile.TemporaryDirectory() as folder:
+        rng = np.random.default_rng(0)
+        for i in range(2000):
+            file = Path(folder, "ab"[i % 2], f"{i}.jpg")
+            file.parent.mkdir(exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize((320, 240)).save(file)
+        rescue("memory-augmentation", image_learner, folder, 1500)
+
+
+def copying():
+    with tempfile.TemporaryDirectory() as folder:
+        rescue("memory-copying", path_learner, folder, 1400)
+
+
+# Speed
+
+
+def compute(seconds):
+    "A fixed amount of work for one core, which holds the interpreter's lock as Python code does."
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+class Timed:
+    "A dataset for which making a batch of 8 calls `work(seconds)`."
+
+    def __init__(self, batches, work, seconds):
+        self.n, self.work, self.seconds = 8 * batches, work, seconds
+
+    def __len__(self):
+        return self.n
+
+    def __getitem__(self, i):
+        if i % 8 == 0:
+            self.work(self.seconds)
+        return torch.ones(1), torch.ones(1)
+
+
+class Pace(Callback):
+    "Makes each step call `work(seconds)`, and records each epoch's time and workers."
+
+    order = 100
+
+    def __init__(self, work, seconds):
+        self.work, self.seconds, self.epochs = work, seconds, []
+
+    def before_epoch(self):
+        self.start = time.perf_counter()
+
+    def after_step(self):
+        self.work(self.seconds)
+
+    def after_epoch(self):
+        self.epochs.append((time.perf_counter() - self.start, self.dls.train.fake_l.num_workers))
+
+
+def timed_fit(dataset, step, workers, epochs, cbs=(), valid_workers=0):
+    valid = TfmdDL(Timed(2, compute, 0), bs=8, num_workers=valid_workers)
+    dls = DataLoaders(TfmdDL(dataset, bs=8, num_workers=workers), valid)
+    learn = quiet_learner(dls, nn.Linear(1, 1), nn.MSELoss(), None, [Pace(*step), *cbs])
+    learn.fit(epochs)
+    return learn.pace.epochs
+
+
+def tune(dataset, step, counts):
+    timed_fit(Timed(4, compute, 0), step, 1, 1)  # the first fit of a process imports and compiles
+    fixed = {n: timed_fit(dataset, step, n, 1)[0][0] for n in counts}
+    return fixed, {n: timed_fit(dataset, step, n, 3, [MemoryGuard(max_workers=8)]) for n in (0, 8)}
+
+
+def speed():
+    loads = {
+        "30 ms of computing": (Timed(100, compute, 0.03), (time.sleep, 0.01), (0, 1, 2, 3, 4, 8)),
+        "40 ms of waiting": (Timed(100, time.sleep, 0.04), (time.sleep, 0.01), (0, 1, 2, 3, 4, 5, 8)),
+    }
+    fixed_rows, rows = [], []
+    for name, case in loads.items():
+        fixed, guarded = run_fresh(tune, *case, interval=RARELY).value
+        best = min(fixed.values())
+        fewest = min(n for n, seconds in fixed.items() if seconds <= 1.1 * best)
+        fixed_rows.append([name, ", ".join(f"{n}: {seconds:.2f}" for n, seconds in fixed.items()), fewest])
+        for start, epochs in guarded.items():
+            seconds, workers = epochs[-1]
+            met = seconds <= 1.1 * best and workers <= fewest + 1
+            course = ", ".join(str(n) for _, n in epochs)
+            rows.append([name, start, course, f"{seconds:.2f}", f"{seconds / best - 1:+.0%}", verdict(met)])
+    header = ["Loading a batch", "Workers: seconds an epoch", "Fewest within 10% of the best"]
+    publish("memory-fixed-workers", header, fixed_rows)
+    header = ["Loading a batch", "Workers asked for", "Workers by epoch", "Third epoch (s)", "Against the best"]
+    publish("memory-speed", [*header, "Target"], rows)
+
+
+def fit_times(workers):
+    "The seconds of stock and of guarded fits, taken in turns."
+    step, times = (compute, 0.02), {False: [], True: []}
+    timed_fit(Timed(4, compute, 0), step, workers, 1)
+    for guarded in (False, True, True, False) * 2 + (False, True):
+        start = time.perf_counter()
+        cbs = [MemoryGuard(min_workers=workers)] if guarded else []  # it must not win by dropping a worker
+        timed_fit(Timed(200, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
+        times[guarded].append(time.perf_counter() - start)
+    return times[False], times[True]
+
+
+def overhead():
+    def spread(times):
+        return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
+
+    rows = []
+    for workers in (0, 2):
+        stock, guarded = run_fresh(fit_times, workers, interval=RARELY).value
+        cost = median(guarded) / median(stock) - 1
+        rows.append([workers, spread(stock), spread(guarded), f"{cost:+.1%}", verdict(cost <= 0.02)])
+    publish("memory-overhead", ["Workers", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost", "Target"], rows)
+
+
+# Growth from epoch to epoch
+
+
+class Creep(Callback):
+    "Keeps 1 MB of every training batch, and leaves the epoch's number in a file."
+
+    def before_fit(self):
+        self.kept = []
+
+    def before_epoch(self):
+        (self.path / "epoch").write_text(str(self.epoch))
+
+    def after_step(self):
+        self.kept.append(torch.ones(MB // 4))
+        time.sleep(0.01)
+
+
+def creeping_fit(folder, limit_mb):
+    dls = DataLoaders(*(TfmdDL(Timed(n, compute, 0), bs=8, num_workers=2) for n in (60, 2)))
+    guard = [MemoryGuard(limit_mb * MB, log="log.csv")] if limit_mb else []
+    try:
+        quiet_learner(dls, nn.Linear(1, 1), nn.MSELoss(), folder, [Creep(), *guard]).fit(30)
+    except MemoryBudgetError as error:
+        return "`MemoryBudgetError`" + (" and a checkpoint" if error.checkpoint else "")
+    return "finished"
+
+
+def creep(limit_mb=1000):
+    with tempfile.TemporaryDirectory() as folder:
+        ends = []
+        for limit in (None, limit_mb):
+            run = run_fresh(creeping_fit, folder, limit, limit_mb=limit_mb, interval=CLOSELY)
+            ends.append((run.value or "ended by the watchdog", int(Path(folder, "epoch").read_text())))
+        log = pd.read_csv(Path(folder, "log.csv"), keep_default_na=False)
+    forecasts = ((row.epoch, re.search(r"the limit in epoch (\d+)", row.note)) for row in log.itertuples())
+    said, named = next(((epoch, found[1]) for epoch, found in forecasts if found), (None, None))
+    met = said is not None and said + 2 <= min(epoch for _, epoch in ends)
+    warning = "none" if said is None else f"after epoch {said}, naming epoch {named}"
+    rows = [["stock fastai", *ends[0], "none", ""], ["`MemoryGuard`", *ends[1], warning, verdict(met)]]
+    publish("memory-creep", ["Fit", "Outcome", "In epoch", "Forecast", "Target"], rows)
+
+
+# Packed items
+
+
+def added_by_workers():
+    "What the family holds beyond what this process would hold alone."
+    family = [psutil.Process(), *psutil.Process().children()]
+    return sum(held_bytes(process.pid) for process in family) - proc_bytes("/proc/self/status", "RssAnon", "RssShmem")
+
+
+def walk_paths(packed, workers=2):
+    items = paths(2_000_000)  # it stays alive, as it does in most scripts
+    dl = TfmdDL(Datasets(items, [[number]]), bs=2000, shuffle=True, num_workers=workers)
+    with Meter() as packing:
+        if packed:
+            pack_items(dl)
+    looks = range(len(dl) - 5 * workers, 0, -200)  # the last comes before any worker has ended
+    with Meter() as epoch:
+        added = max(added_by_workers() for i, _ in enumerate(dl) if i in looks)
+    return added / workers / MB, packing.seconds, epoch.seconds
+
+
+def packing():
+    stock, packed = (run_fresh(walk_paths, packed, interval=RARELY).value for packed in (False, True))
+    rows = [
+        ["stock fastai", f"{stock[0]:.0f}", "", f"{stock[2]:.0f}", ""],
+        ["`pack_items`", *(f"{figure:.0f}" for figure in packed), verdict(packed[0] <= 32)],
+    ]
+    publish("memory-packing", ["Items", "A worker adds (MB)", "Packing (s)", "Epoch (s)", "Target"], rows)
+
+
+SECTIONS = {section.__name__: section for section in (augmentation, copying, speed, creep, packing, overhead)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SECTIONS):
+        sys.exit(f"There is no section {min(unknown)!r}. Choose from {', '.join(SECTIONS)}.")
+    for section in sys.argv[1:] or SECTIONS:
+        SECTIONS[section]()
