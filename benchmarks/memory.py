@@ -208,10 +208,10 @@ def fit_times(workers):
     "The seconds of stock and of guarded fits, taken in turns."
     step, times = (compute, 0.02), {False: [], True: []}
     timed_fit(Timed(4, compute, 0), step, workers, 1)
-    for guarded in (False, True, True, False) * 2 + (False, True):
+    for guarded in (False, True, True, False, False, True):
         start = time.perf_counter()
         cbs = [MemoryGuard(min_workers=workers)] if guarded else []  # it must not win by dropping a worker
-        timed_fit(Timed(200, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
+        timed_fit(Timed(300, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
         times[guarded].append(time.perf_counter() - start)
     return times[False], times[True]
 
