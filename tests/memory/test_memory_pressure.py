@@ -271,7 +271,8 @@ def test_training_and_validation_loaders_are_tuned_apart(tmp_path):
     learn.fit(2)
     assert learn.dls.train.fake_l.num_workers == 1
     assert learn.dls.valid.fake_l.num_workers > 1
-    assert ["idle" in text for text in notes(learn, "tuned")] == [True, False]
+    fewer, more = notes(learn, "tuned")
+    assert "training workers 4 -> 1: " in fewer and "validation workers 1 -> " in more and "waited for data" in more
 
 
 def test_a_loader_without_workers_gets_them_only_on_request(tmp_path, capsys):
