@@ -28,3 +28,13 @@ exported: .venv/installed
 	(cd "$$copy" && "$(CURDIR)/$(BIN)/nbdev-export") && \
 	diff -r -x __pycache__ fastai_memsafe "$$copy/fastai_memsafe" || \
 	{ echo "The package differs from the notebooks. Run $(BIN)/nbdev-export."; exit 1; }
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[dev,bench]"
+	for script in text_loaders text_tokenizing preds memory chart; do $(BIN)/python benchmarks/$$script.py || exit 1; done
+
+# The README's source links to pages as the site does, from inside nbs/.
+docs: .venv/installed
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH. conda-forge has it."; exit 1; }
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-readme

@@ -5,7 +5,6 @@ The sections are augmentation, copying, speed, creep, packing and overhead. With
 
 import hashlib
 import re
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -27,7 +26,7 @@ from fastai.vision.all import (
     TfmdLists,
     set_seed,
 )
-from harness import MB, Meter, held_bytes, proc_bytes, publish, run_fresh, verdict
+from harness import MB, Meter, held_bytes, proc_bytes, publish, run_fresh, run_sections, verdict
 from PIL import Image
 from torch import nn
 
@@ -300,10 +299,5 @@ def packing():
     publish("memory-packing", ["Items", "A worker adds (MB)", "Packing (s)", "Epoch (s)", "Target"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (augmentation, copying, speed, creep, packing, overhead)}
-
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(SECTIONS):
-        sys.exit(f"There is no section {min(unknown)!r}. Choose from {', '.join(SECTIONS)}.")
-    for section in sys.argv[1:] or SECTIONS:
-        SECTIONS[section]()
+    run_sections(__doc__, augmentation, copying, speed, creep, packing, overhead)

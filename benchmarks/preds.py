@@ -3,7 +3,6 @@
 Results go to the temporary folder, which needs 5 GB free and must be on a disk. Set TMPDIR to choose it.
 """
 
-import argparse
 import multiprocessing
 import tempfile
 from collections.abc import Callable
@@ -31,7 +30,7 @@ from fastai.vision.all import (
     set_seed,
     vision_learner,
 )
-from harness import MB, Meter, publish, run_fresh, verdict
+from harness import MB, Meter, publish, run_fresh, run_sections, verdict
 from torch import nn
 
 from fastai_memsafe.all import ConfusionCounts, StreamedInterpretation, ToDisk
@@ -213,13 +212,5 @@ def tta() -> None:
     publish("preds-tta", ["Test-time augmentation, 256 MB result", "Peak RSS added"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (memory, speed, descriptors, confusion, tta)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    names = parser.parse_args().sections or SECTIONS
-    if unknown := [name for name in names if name not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
-    for name in names:
-        SECTIONS[name]()
+    run_sections(__doc__, memory, speed, descriptors, confusion, tta)

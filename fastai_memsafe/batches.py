@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['prepare_worker', 'draw_seed', 'fetch_batches', 'finish_batch', 'run_plan']
 
-# %% ../nbs/api/batches.ipynb #a0c95efd
+# %% ../nbs/api/batches.ipynb #42576ade
+import gc
 from collections.abc import Generator, Iterator
 
 import torch
@@ -17,11 +18,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .internals import plain_tensors, worker_settings
 from .plans import Batch, Plan
 
-# %% ../nbs/api/batches.ipynb #cf95fb3d
+# %% ../nbs/api/batches.ipynb #0b070912
 def prepare_worker(dl: DataLoader) -> None:
-    "What fastai does in a new worker of `dl`."
+    "Set up a new worker of `dl`, as fastai does."
     worker = get_worker_info()
     assert worker is not None
+    gc.freeze()  # or the collector would write to, and so copy, every object of the parent
     set_num_threads(1)
     dl.num_workers, dl.offs = worker.num_workers, worker.id
     set_seed(worker.seed)

@@ -82,9 +82,11 @@ def why_unplannable(dl: Any) -> str | None:
             return f"it has its own `{name}`"
     return None
 
-# %% ../nbs/api/plans.ipynb #ab590602
+# %% ../nbs/api/plans.ipynb #08c66a4e
 def _epoch_order(dl: DataLoader) -> np.ndarray:
     "An array, because workers copy every page of a list that they walk."
+    if not has_own(dl, "get_idxs") and not dl.shuffle:
+        return np.arange(dl.n, dtype=np.int64)  # fastai would list them first, at 40 bytes each
     idxs = dl.get_idxs()
     if isinstance(idxs, np.ndarray) and idxs.dtype == np.int64 and hasattr(type(dl), "plan_epoch"):
         return idxs  # our own loaders make a new one for each epoch

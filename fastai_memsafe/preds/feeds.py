@@ -6,7 +6,7 @@
 __all__ = ['UNKNOWN_POSITIONS', 'Fed', 'Windows', 'Feed', 'PlannedFeed', 'TorchFeed', 'StreamFeed', 'WatchedFeed', 'whole_loader',
            'open_feed']
 
-# %% ../../nbs/api/preds/feeds.ipynb #99276eb7
+# %% ../../nbs/api/preds/feeds.ipynb #d4a849ea
 import os
 import sys
 import traceback
@@ -30,7 +30,7 @@ from torch.utils.data import IterableDataset, SequentialSampler
 
 from ..batches import run_plan
 from ..internals import worker_settings
-from ..plans import NO_ITEMS, has_own, plan_epoch, why_unplannable
+from ..plans import NO_ITEMS, plan_epoch, why_unplannable
 from .nests import leaves
 from ..ranks import Share
 
@@ -92,27 +92,13 @@ class Feed(ABC):
     @abstractmethod
     def _read(self, start: int) -> Iterator[Fed]: ...
 
-# %% ../../nbs/api/preds/feeds.ipynb #556b7c3b
-@contextmanager
-def _without_index_list(dl: DataLoader) -> Iterator[None]:
-    "fastai lists every position, at 40 bytes each, even when they are simply in order."
-    in_order = isinstance(dl, DataLoader) and not dl.shuffle and not has_own(dl, "get_idxs")
-    if in_order:
-        dl.get_idxs = lambda: range(dl.n)
-    try:
-        yield
-    finally:
-        if in_order:
-            del dl.get_idxs
-
-
+# %% ../../nbs/api/preds/feeds.ipynb #d439c019
 class PlannedFeed(Feed):
     "fastai's loaders, and ours."
 
     def __init__(self, dl: DataLoader, share: Share) -> None:
         super().__init__(dl, share)
-        with _without_index_list(dl):
-            self.plan = plan_epoch(dl, share)
+        self.plan = plan_epoch(dl, share)
         self.n_batches, self.n_rows = len(self.plan), dl.n
         if isinstance(dl, LMDataLoader):
             self.windows = Windows(dl.bs, dl.bl, dl.seq_len)

@@ -19,8 +19,8 @@ from .lens import document_at, lens_for
 from .reader import ArrayReader
 from .stream import Corpus, Pieces, Tokens
 
-# %% ../../nbs/api/text/corpora.ipynb #c5e64612
-_READ_TOKENS, _READ_DOCS = 2**21, 2**15
+# %% ../../nbs/api/text/corpora.ipynb #a72cc241
+_READ_TOKENS, _READ_DOCS = 2**21, 2**14
 
 
 class StoreCorpus(Corpus):

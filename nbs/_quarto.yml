@@ -1,0 +1,41 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    keep-md: true
+  commonmark: default
+
+website:
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 2
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents: [tutorials/ulmfit.ipynb, tutorials/predictions.ipynb, tutorials/memory.ipynb]
+      - section: Reference
+        contents:
+          - reference/from-fastai.md
+          - reference/troubleshooting.md
+          - reference/formats.md
+          - reference/limits.md
+          - reference/benchmarks.md
+          - reference/architecture.md
+      - section: Source
+        contents:
+          - section: Text
+            contents: api/text/*
+          - section: Predictions
+            contents: api/preds/*
+          - section: Memory
+            contents: api/memory/*
+          - section: Shared
+            contents: api/*.ipynb
+
+metadata-files: [nbdev.yml]
