@@ -33,8 +33,9 @@ bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	for script in text_loaders text_tokenizing preds memory chart; do $(BIN)/python benchmarks/$$script.py || exit 1; done
 
-# The README's source links to pages as the site does, from inside nbs/.
+# The README's source lies in nbs/ and links from there, so its links get that prefix.
 docs: .venv/installed
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH. conda-forge has it."; exit 1; }
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-readme
+	sed -E 's#\]\((tutorials|reference)/#](nbs/\1/#g' README.md > README.tmp && mv README.tmp README.md

@@ -4,7 +4,10 @@ project:
 format:
   html:
     theme: cosmo
+    css: styles.css
     toc: true
+    grid:
+      body-width: 1080px
     keep-md: true
   commonmark: default
 
