@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/cli.ipynb #ba4b6cbd
+# %% ../nbs/api/cli.ipynb #2b7b867e
 import argparse
 import csv
 import os
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from .sizes import format_size
 
-# %% ../nbs/api/cli.ipynb #bb9625e4
+# %% ../nbs/api/cli.ipynb #dbad1591
 def _column(name: str) -> str | int:
     return int(name) if name.isdecimal() else name
 
@@ -53,23 +54,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-doc-size", default="8MB", metavar="SIZE", help="the largest document (default: 8MB)")
 
     add = tokenize.add_argument_group("tokens").add_argument
-    add("--tokenizer", default="spacy", help="spacy (default), sentencepiece, or a Hugging Face model's name or folder")
-    add("--lang", default="en", help="for spacy and sentencepiece (default: en)")
+    add("--tokenizer", help="spacy (default), sentencepiece, or a Hugging Face model's name or folder")
+    add("--lang", help="for spacy and sentencepiece (default: en)")
     add("--vocab-from", metavar="STORE", help="use the tokenizer and vocabulary of this store")
-    add("--min-freq", type=int, default=3, metavar="N", help="the fewest occurrences of a word (default: 3)")
-    add("--max-vocab", type=int, default=60000, metavar="N", help="the most words (default: 60000)")
+    add("--min-freq", type=int, metavar="N", help="the fewest occurrences of a word (default: 3)")
+    add("--max-vocab", type=int, metavar="N", help="the most words (default: 60000)")
     return parser
 
-# %% ../nbs/api/cli.ipynb #2b9b73b3
+# %% ../nbs/api/cli.ipynb #194c6343
+def _refuse(args: argparse.Namespace, names: str, reason: str) -> None:
+    for name in names.split():
+        if (value := getattr(args, name)) is not None and value is not False:
+            raise ValueError(f"Leave out --{name.replace('_', '-')}: {reason}.")
+
+
 def _source(args: argparse.Namespace, reader: Any) -> Any:
     from fastai_memsafe.text.documents import Columns
     from fastai_memsafe.text.sources import FileSource, FolderSource
     from fastai_memsafe.text.tables import CsvOptions
 
     if len(args.sources) == 1 and os.path.isdir(args.sources[0]):
-        for name in ("text_col", "label_col", "valid_col", "format", "delimiter", "no_header", "no_quotes"):
-            if (value := getattr(args, name)) is not None and value is not False:
-                raise ValueError(f"--{name.replace('_', '-')} is for files, but {args.sources[0]} is a folder.")
+        _refuse(args, "text_col label_col valid_col format delimiter no_header no_quotes", "the source is a folder")
         return FolderSource(args.sources[0], reader)
     delimiter = "\t" if args.delimiter == r"\t" else args.delimiter
     dialect = CsvOptions(
@@ -86,14 +91,18 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
     from fastai_memsafe.text.store import TokenStore
 
     if args.vocab_from:
+        _refuse(args, "tokenizer lang min_freq max_vocab", "--vocab-from decides that")
         coder = Coder(TokenStore(args.vocab_from))
         if coder.tokenizer.tok is no_tokenizer:
             raise ValueError(f"{args.vocab_from} was made with a custom tokenizer or rules. Use the Python API.")
         return coder.tokenizer, coder.vocab
-    if args.tokenizer == "spacy":
-        return SpacyTokenizer(args.lang), None
+    if args.tokenizer in (None, "spacy"):
+        return SpacyTokenizer(args.lang or "en"), None
     if args.tokenizer == "sentencepiece":
-        return SentencePieceTokenizer(args.lang, cache_dir=cache_dir), None
+        return SentencePieceTokenizer(
+            args.lang or "en", max_vocab_sz=args.max_vocab or 30000, cache_dir=cache_dir
+        ), None
+    _refuse(args, "lang min_freq max_vocab", "a Hugging Face tokenizer brings its own vocabulary")
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(args.tokenizer), None
@@ -102,7 +111,7 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
 def _tokenize(args: argparse.Namespace) -> None:
     from fastai_memsafe.text.store_options import StoreOptions
 
-    options = StoreOptions.take_from(dict(vars(args)))
+    options = StoreOptions.take_from({name: value for name, value in vars(args).items() if value is not None})
     source = _source(args, options.reader())
     with tempfile.TemporaryDirectory() as cache_dir:
         options.open(source, *_tokenizer_and_vocab(args, cache_dir))
@@ -125,7 +134,7 @@ def _info(args: argparse.Namespace) -> None:
     }
     print("\n".join(f"{name:<16}{value}" for name, value in facts.items()))
 
-# %% ../nbs/api/cli.ipynb #2736b378
+# %% ../nbs/api/cli.ipynb #a3f472ac
 def _as_flags(message: str) -> str:
     message = message.replace("overwrite=True", "--overwrite").replace("quoting=csv.QUOTE_NONE", "--no-quotes")
     message = message.replace("delimiter= and header=", "delimiter= and --no-header")
@@ -138,6 +147,7 @@ def _as_flags(message: str) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command, and return its exit status."
     args = _parser().parse_args(argv)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # importing fastai sets one off
     try:
         args.run(args)
     except (OSError, ValueError, LookupError, ImportError, RuntimeError) as error:

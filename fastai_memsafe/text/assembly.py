@@ -30,7 +30,7 @@ class _Subsets(FilteredBase):
     def subset(self, i: int) -> StoredDataset:
         return self.splits[i]
 
-# %% ../../nbs/api/text/assembly.ipynb #6a6533f2
+# %% ../../nbs/api/text/assembly.ipynb #faccb34b
 @dataclass
 class Assembly:
     "How to make loaders of a store."
@@ -41,8 +41,7 @@ class Assembly:
     options: dict[str, Any] = field(default_factory=dict)  # For `dataloaders`
     y_block: Any = None
     label_delim: str | None = None
-    text_col: Any = None
-    label_col: Any = None
+    columns: dict[str, list] | None = None  # By default those that the store was made from
 
     def __post_init__(self) -> None:
         refuse_unknown(self.options, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTextDataLoaders")
@@ -53,7 +52,7 @@ class Assembly:
             raise ValueError(f"None of the {len(store):,} documents is in the training set. Check the split.")
         labels = None if self.is_lm else Labels(store, given_labels)
         targets = Targets(labels, *split, self.y_block, self.label_delim) if labels else None
-        task = Task(coder, targets, self.backwards, self.text_col, self.label_col)
+        task = Task(coder, targets, self.backwards, **(self.columns or store.manifest["columns"]))
         subsets = _Subsets([StoredDataset(store, task, selection, labels, i) for i, selection in enumerate(split)])
         if targets is None:
             return subsets.dataloaders(dl_type=LazyLMDataLoader, seq_len=self.seq_len, **self.options)

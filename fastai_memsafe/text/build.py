@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHUNK_SIZE', 'TRAINING_SIZE', 'Build', 'as_vocab']
 
-# %% ../../nbs/api/text/build.ipynb #e2349c32
+# %% ../../nbs/api/text/build.ipynb #e160707b
 import errno
 import hashlib
 import warnings
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fastai.text.core import PAD
+from fastai.text.core import PAD, UNK
 
 from ..folders import ResultFolder, read_json
 from ..sizes import KB, MB
@@ -59,7 +59,7 @@ def _check_ids(documents: list[Document], encoded: Encoded, vocab_size: int) -> 
             f"vocabulary's ids run from 0 to {vocab_size - 1}. Pass the vocabulary that these ids belong to."
         )
 
-# %% ../../nbs/api/text/build.ipynb #95382dc7
+# %% ../../nbs/api/text/build.ipynb #5b2e8017
 @dataclass
 class Build:
     "All that goes into a store."
@@ -78,6 +78,12 @@ class Build:
             if self.vocab not in (None, self.encoder.vocab):
                 raise ValueError("A Hugging Face tokenizer brings its own vocabulary. Leave out the one you passed.")
             self.vocab, self.pad_id = self.encoder.vocab, self.encoder.pad_id
+        elif self.encoder and self.vocab and UNK not in self.vocab:
+            warnings.warn(
+                f"The vocabulary has no {UNK!r}, so unknown words become {self.vocab[0]!r}. If it is another "
+                "tokenizer's, pass that tokenizer too.",
+                stacklevel=2,
+            )
         if self.pad_id is not None and not 0 <= self.pad_id < len(self.vocab):
             raise ValueError(f"pad_id={self.pad_id} is outside the vocabulary of {len(self.vocab)} tokens.")
 
@@ -157,7 +163,8 @@ class Build:
             "label_types": infer_types(JsonColumn(writer.folder, "labels")) if infer else None,
             "tokenizer": writer.notes.get("tokenizer"),
         }
-        return {"id": fingerprint([fields, [_digest(writer.folder / name) for name in names]]), **fields}
+        digest = fingerprint([fields, [_digest(writer.folder / name) for name in names]])
+        return {"id": digest, **fields, "columns": self.source.column_names()}
 
 
 def _short(path: Path) -> Path:

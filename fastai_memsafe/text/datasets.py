@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Task', 'TextDataset', 'StoredDataset', 'Origins']
 
-# %% ../../nbs/api/text/datasets.ipynb #befd6c97
+# %% ../../nbs/api/text/datasets.ipynb #c838210d
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from .selections import Everything, Listed, Selection
 from .store import Origin, TokenStore
 from .targets import Labels, Targets
 
-# %% ../../nbs/api/text/datasets.ipynb #4d632331
+# %% ../../nbs/api/text/datasets.ipynb #1b0aa2bf
 @dataclass
 class Task:
     "How texts and labels become tensors."
@@ -51,7 +52,9 @@ class TextDataset:
     def __len__(self) -> int:
         return len(self.docs)
 
-    def __getitem__(self, i: int) -> tuple:
+    def __getitem__(self, i: int | slice) -> Any:
+        if isinstance(i, slice):
+            return [self[j] for j in range(len(self))[i]]
         if not -len(self) <= (i := operator.index(i)) < len(self):
             raise IndexError(f"There is no item {i} in a dataset of {len(self):,}.")
         ids, store, doc = self._read(i % len(self))
@@ -72,6 +75,14 @@ class TextDataset:
 
     def new_empty(self) -> "TextDataset":
         return TextDataset(self.task, split_idx=self.split_idx)
+
+    @contextmanager
+    def set_split_idx(self, split_idx: int) -> Iterator[Self]:
+        before, self.split_idx = self.split_idx, split_idx
+        try:
+            yield self
+        finally:
+            self.split_idx = before
 
     def decode(self, item: tuple, full: bool = True) -> tuple:
         text, *rest = item
@@ -108,6 +119,14 @@ class TextDataset:
     @property
     def numericalize(self) -> Any:
         return self.task.coder.numericalize
+
+    @property
+    def o2i(self) -> dict[str, int]:
+        return self.numericalize.o2i
+
+    @property
+    def categorize(self) -> Any:
+        return self._of_targets("categorize")
 
     def _of_targets(self, name: str) -> Any:
         return getattr(self.task.targets.tfms, name, None) if self.task.targets else None

@@ -43,7 +43,7 @@ def _encoding_of(head: bytes, given: str | None) -> str:
 codecs.register_error("memsafe_mark", lambda error: ("\udcff", error.end))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# %% ../../nbs/api/text/decoding.ipynb #a0e0f931
+# %% ../../nbs/api/text/decoding.ipynb #8ad9f198
 MAX_DOC_SIZE = 8 * MB
 
 
@@ -59,6 +59,7 @@ class TextReader:
     errors: str = "strict"  # Or 'replace' or 'ignore' bad bytes, or 'skip' undecodable documents and broken rows
     max_doc_size: int = MAX_DOC_SIZE  # In characters
     n_skipped: int = field(default=0, init=False)
+    found_columns: list = field(default_factory=list, init=False)  # The names of the columns that were read last
     raw: IO[bytes] | None = field(default=None, init=False)  # The open file, whose position measures progress
 
     def __post_init__(self) -> None:

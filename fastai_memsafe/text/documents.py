@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['Document', 'plain_value', 'Columns']
 
-# %% ../../nbs/api/text/documents.ipynb #0ad6ced7
+# %% ../../nbs/api/text/documents.ipynb #42928e7b
+from collections.abc import Set
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from fastai.text.core import FLD
 from fastcore.basics import listify
+from fastcore.foundation import L
 
 from .decoding import TextReader, describe_origin
 
@@ -25,18 +28,22 @@ class Document(NamedTuple):
     label: list | None = None  # One value for each label column
     valid: bool | None = None  # Whether it belongs to the validation set
 
-# %% ../../nbs/api/text/documents.ipynb #17f75946
+# %% ../../nbs/api/text/documents.ipynb #d177a549
 _FLAGS = {"true": True, "t": True, "yes": True, "y": True, "false": False, "f": False, "no": False, "n": False}
 
 
 def plain_value(value: Any) -> Any:
     "`value` as JSON can hold it, with `None` for every kind of missing value."
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [plain_value(item) for item in value]
+    if type(value) in (str, int):
+        return value
+    if hasattr(value, "tolist") or hasattr(value, "as_py"):  # NumPy, torch and pandas; pyarrow
+        value = value.tolist() if hasattr(value, "tolist") else value.as_py()
+    if isinstance(value, list | tuple | L | Set):
+        return [plain_value(item) for item in (sorted(value, key=str) if isinstance(value, Set) else value)]
     if isinstance(value, str | int):
         return value
+    if isinstance(value, Decimal):
+        value = float(value)
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     return None if pd.isna(value) is True else value if isinstance(value, float | dict) else str(value)
@@ -49,7 +56,7 @@ def _flag(value: Any) -> bool | None:
     except (ValueError, OverflowError):
         return None
 
-# %% ../../nbs/api/text/documents.ipynb #5d89adec
+# %% ../../nbs/api/text/documents.ipynb #0cf356c4
 class Columns:
     "Which columns hold the text, the label and the split. The first two may be lists."
 
@@ -68,6 +75,11 @@ class Columns:
     def recipe(self) -> dict[str, list]:
         roles = {"text_col": self.text, "label_col": self.label, "valid_col": self.valid}
         return {role: columns for role, columns in roles.items() if columns}
+
+    def by_role(self, names: list) -> dict[str, list]:
+        "The text and label columns among `names`, which are those of the `wanted` columns."
+        n_text = len(self.text)
+        return {"text_col": names[:n_text], "label_col": names[n_text : n_text + len(self.label)]}
 
     def document(
         self, values: list, file: str, line: int, reader: TextReader, path: object = "", multiline: bool = False

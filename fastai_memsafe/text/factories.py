@@ -32,7 +32,7 @@ from .store import TokenStore
 from .store_options import StoreOptions
 from .tables import CsvOptions
 
-# %% ../../nbs/api/text/factories.ipynb #cedb1a20
+# %% ../../nbs/api/text/factories.ipynb #7d4763ea
 def _split(
     store: TokenStore, valid_pct: float, seed: int | None, by_column: bool, splitter: Callable | None, items: Any = None
 ) -> Split:
@@ -114,7 +114,7 @@ class LazyTextDataLoaders(DataLoaders):
         options, columns = StoreOptions.take_from(kwargs), Columns(text_col, _label_col(label_col, 1, is_lm), valid_col)
         kwargs |= {"path": path} if tok_text_col == "text" else {"tok_text_col": tok_text_col}
         source = FrameSource(df, columns, options.reader())
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, *source.column_names())
+        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, source.column_names())
         check_valid_pct(valid_pct)
         store, encoder = options.open(source, tok_tfm, text_vocab)
         if splitter is not None and len(store) < len(df):  # some rows were skipped
@@ -170,9 +170,7 @@ class LazyTextDataLoaders(DataLoaders):
         "Loaders of the rows of `files`; in a text file each line is a row. The other arguments are as in `from_df`."
         options = StoreOptions.take_from(kwargs)
         columns = Columns(text_col, _label_col(label_col, "label", is_lm), valid_col)
-        assembly = Assembly(
-            is_lm, seq_len, backwards, kwargs, y_block, label_delim, columns.text, columns.label or None
-        )
+        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
         check_valid_pct(valid_pct)
         source = FileSource(files, columns, options.reader(), CsvOptions(header, delimiter, quoting), format)
         store, encoder = options.open(source, tok_tfm, text_vocab)
@@ -188,7 +186,9 @@ class LazyTextDataLoaders(DataLoaders):
         rules: Any = None,  # The store's rules, likewise
         *,
         is_lm: bool | None = None,  # By default true if there are no labels
-        valid_pct: float | None = None,  # By default the store's `valid_col` makes the split, or else 0.2
+        valid_pct: float | None = None,  # By default the store's `valid_col` or folders make the split, or else 0.2
+        train: str = "train",  # For the store of a folder
+        valid: str = "valid",
         seed: int | None = None,
         splitter: Callable | None = None,
         label_delim: str | None = None,
@@ -206,7 +206,10 @@ class LazyTextDataLoaders(DataLoaders):
         if text_vocab is not None and as_vocab(text_vocab) != store.vocab:
             raise ValueError(f"The store in {store.path} has another vocabulary. Build one with vocab=text_vocab.")
         coder = Coder(store, None if tok is None and rules is None else encoder_for(store, tok, rules))
-        split = _split(store, 0.2 if valid_pct is None else valid_pct, seed, valid_pct is None, splitter)
+        of_folder = store.manifest["recipe"].get("label_col") == "folder"
+        split = folder_split(store, train, valid) if of_folder and valid_pct is None and splitter is None else None
+        if split is None or not any(map(len, split)):
+            split = _split(store, 0.2 if valid_pct is None else valid_pct, seed, valid_pct is None, splitter)
         return cls._of(assembly.loaders(store, split, coder, labels))
 
     def test_dl(

@@ -84,7 +84,7 @@ def _open_lens(path: Path) -> ArrayReader:
         raise ValueError(f"{path} holds {lens.dtype} of shape {lens.shape}, not lengths. Choose another path.")
     return lens
 
-# %% ../../nbs/api/text/lens.ipynb #5bdd9cdb
+# %% ../../nbs/api/text/lens.ipynb #fc66da65
 def lens_for(dataset: Any, given: Any) -> np.ndarray | ArrayReader:
     "The lengths of `dataset`'s items, from what a user has `given` as `lens=`. A file stays on disk."
     if given is None:
@@ -95,7 +95,8 @@ def lens_for(dataset: Any, given: Any) -> np.ndarray | ArrayReader:
         return lens.take(members)
     if len(lens) != len(dataset):
         raise ValueError(
-            f"There are {len(lens):,} lengths for {len(dataset):,} items. Make them again with `compute_lens`."
+            f"There are {len(lens):,} lengths for {len(dataset):,} items. Make them with `compute_lens`; for a "
+            "`Datasets` with splits, on the whole of it."
         )
     return lens
 

@@ -23,7 +23,7 @@ from .sharding import shard_under_distrib_ctx
 from .stream import Stream
 from .windows import Layout, WindowPlan
 
-# %% ../../nbs/api/text/lm.ipynb #cb415ccd
+# %% ../../nbs/api/text/lm.ipynb #51a21592
 class LazyLMDataLoader(LazyLoader, LMDataLoader):
     "Stands in for `LMDataLoader`, also as `dl_type=`."
 
@@ -43,9 +43,6 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
             raise ValueError(f"seq_len must be 1 or more, not {seq_len}.")
         self.seq_len = seq_len
         super().__init__(dataset, lens, seed, bs=bs, shuffle=shuffle, num_workers=num_workers, **kwargs)
-        self.bl = max(self.corpus.in_order.n_tokens - 1, 0) // self.bs  # the very last token is only ever a target
-        self.n_batches = self._layout.n_batches
-        self.last_len, self.n = self.bl - (self.n_batches - 1) * seq_len, self.n_batches * self.bs
         if kwargs.get("do_setup", True) or len(self.corpus) > 1:  # `predict` puts a single short text in a loader
             self._check_size()
         shard_under_distrib_ctx()
@@ -94,6 +91,29 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
     @property
     def lens(self) -> np.ndarray:
         return self.corpus.lens()
+
+    # The sizes are worked out at each use, so they stay true if `bs` or `seq_len` is changed.
+    @property
+    def bl(self) -> int:
+        "The tokens in a row. The very last token is only ever a target."
+        return max(self.corpus.in_order.n_tokens - 1, 0) // self.bs
+
+    @property
+    def n_batches(self) -> int:
+        return self._layout.n_batches
+
+    @property
+    def last_len(self) -> int:
+        return self.bl - (self.n_batches - 1) * self.seq_len
+
+    @property
+    def n(self) -> int:
+        "The number of windows."
+        return self.n_batches * self.bs
+
+    @n.setter
+    def n(self, n_documents: int) -> None:
+        "fastai's constructor sets it to the dataset's length, which it is not."
 
     @property
     def _layout(self) -> Layout:

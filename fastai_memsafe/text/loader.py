@@ -21,13 +21,13 @@ from .new_texts import make_test_set
 from .store import TokenStore
 from .stream import Corpus
 
-# %% ../../nbs/api/text/loader.ipynb #08d6e92a
+# %% ../../nbs/api/text/loader.ipynb #698e43a4
 TRANSFORMS = ("after_item", "before_batch", "after_batch")
 LOADER_OPTIONS = frozenset(
     {*TRANSFORMS, "bs", "batch_size", "shuffle", "drop_last", "num_workers", "pin_memory", "timeout", "device"}
     | {"verbose", "wif", "before_iter", "after_iter", "create_batch", "do_batch", "retain"}
 )
-_FROM_FASTAI = {"do_setup", "indexed", "get_idxs", "n", "lens", "seed", "seq_len"}
+_FROM_FASTAI = {"do_setup", "indexed", "get_idxs", "n", "lens", "seed", "seq_len", "shuffled"}  # `tta` passes the last
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['make_test_set']
 
-# %% ../../nbs/api/text/new_texts.ipynb #9e2d567c
+# %% ../../nbs/api/text/new_texts.ipynb #527ec9ce
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ from .datasets import Origins, StoredDataset, Task, TextDataset
 from .decoding import TextReader
 from .documents import Columns
 from .sources import FrameSource
-from .store import TokenStore
+from .store import Origin, TokenStore
 from .targets import Labels
 
-# %% ../../nbs/api/text/new_texts.ipynb #136ba9d4
+# %% ../../nbs/api/text/new_texts.ipynb #50ba4ec5
 def make_test_set(task: Task, items: Any, with_labels: bool = False) -> TextDataset:
     "A dataset of `items`: strings, paths, a DataFrame, a store, or some of a loader's `items`."
     with_labels = with_labels and task.targets is not None
@@ -33,6 +34,8 @@ def make_test_set(task: Task, items: Any, with_labels: bool = False) -> TextData
         return StoredDataset(items, task, labels=Labels(items) if with_labels else None, split_idx=1)
     if isinstance(items, pd.DataFrame):
         return _from_frame(task, items, with_labels)
+    if isinstance(items, Mapping):
+        raise TypeError("Expected texts, but got a dict. Pass the texts themselves, or a DataFrame.")
     items = [items] if isinstance(items, str | os.PathLike) else list(items)
     if with_labels and not all(isinstance(item, os.PathLike) for item in items):
         raise ValueError("Strings have no labels. With with_labels=True, pass paths, a DataFrame or a store.")
@@ -50,7 +53,7 @@ def _check_vocab(task: Task, store: TokenStore) -> None:
 
 def _encode(task: Task, item: Any, i: int) -> Any:
     reader = TextReader()
-    if isinstance(item, os.PathLike):
+    if isinstance(item, os.PathLike) and not isinstance(item, Origin):
         return task.coder.encode(reader.clean(reader.read(Path(item)), item, line=1) or "", as_stored=True)
     if isinstance(item, str):
         return task.coder.encode(reader.clean(item, "", i, multiline=False) or "")
@@ -58,15 +61,17 @@ def _encode(task: Task, item: Any, i: int) -> Any:
         return _from_frame(task, item.to_frame().T, with_labels=False).docs[0]
     raise TypeError(f"Test item {i} is {item!r:.60}. Pass strings, paths, a DataFrame or a `TokenStore`.")
 
-# %% ../../nbs/api/text/new_texts.ipynb #d3b1e16d
+# %% ../../nbs/api/text/new_texts.ipynb #2d0b67e3
 def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool) -> TextDataset:
     names = listify(task.text_col)
-    if not names or not all(isinstance(name, str) for name in names) or not set(names) <= set(df.columns):
+    if names and set(names) <= set(df.columns):
+        names = [df.columns.get_loc(name) for name in names]
+    else:
         if len(names) > 1 or ("text" not in df.columns and df.shape[1] > 1):
             wanted = names if names and all(isinstance(name, str) for name in names) else ["text"]
             raise ValueError(f"The DataFrame needs the columns {wanted}, but has {list(df.columns)}. Rename them.")
         names = ["text" if "text" in df.columns else 0]
-    label_col = ("label" if task.label_col is None else task.label_col) if with_labels else None
+    label_col = (task.label_col or "label") if with_labels else None
     docs, labels = [], []
     for document in FrameSource(df, Columns(names, label_col), TextReader()).documents(0):
         docs.append(task.coder.encode(document.text, as_stored=True))

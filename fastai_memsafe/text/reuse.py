@@ -20,9 +20,9 @@ from .build import Build
 from .fingerprints import fingerprint
 from .writer import CHECKPOINT
 
-# %% ../../nbs/api/text/reuse.ipynb #ebe77ea2
+# %% ../../nbs/api/text/reuse.ipynb #6fe1296c
 FORMAT_VERSION = 1
-REBUILD = "Build it again, with overwrite=True if it is damaged; an unfinished build carries on."
+REBUILD = "Check the path, or build the store: an unfinished one carries on, and a damaged one needs overwrite=True."
 
 
 def store_folder(path: str | os.PathLike) -> ResultFolder:

@@ -23,7 +23,7 @@ from .decoding import TextReader
 from .documents import Columns, Document
 from .tables import CsvOptions, find_columns, format_of, read_rows
 
-# %% ../../nbs/api/text/sources.ipynb #273f4175
+# %% ../../nbs/api/text/sources.ipynb #c24b4061
 class Source(ABC):
     "Documents in a fixed order."
 
@@ -43,6 +43,10 @@ class Source(ABC):
     @abstractmethod
     def documents(self, start: int) -> Iterator[Document]:
         "The documents from number `start` on."
+
+    def column_names(self) -> dict[str, list]:
+        "Once a table is read, its text and label columns; by name where they have one."
+        return {}
 
     def progress(self) -> float | None:
         "The share of the source that has been read, if that is known."
@@ -100,13 +104,13 @@ class FolderSource(Source):
 def _raise(error: OSError) -> None:
     raise error  # `os.walk` would pass over an unreadable folder in silence
 
-# %% ../../nbs/api/text/sources.ipynb #408a82dc
+# %% ../../nbs/api/text/sources.ipynb #be4dcb03
 def _expand(files: Any) -> list[Path]:
     paths: set[Path] = set()
     for file in [files] if isinstance(files, str | os.PathLike) else files:
         name = os.path.expanduser(file)
         if os.path.isdir(name):
-            raise IsADirectoryError(f"{name} is a folder. Use `from_folder`, or a pattern such as '{name}/*.jsonl'.")
+            raise IsADirectoryError(f"{name} is a folder. Name files, as in '{name}/*.jsonl', or one folder of texts.")
         found = [name] if os.path.exists(name) else list(filter(os.path.isfile, glob.glob(name, recursive=True)))
         if not found:
             raise FileNotFoundError(f"No file matches {name}.")
@@ -138,6 +142,9 @@ class FileSource(Source):
     def documents(self, start: int) -> Iterator[Document]:
         return islice(filter(None, self._documents()), start, None)
 
+    def column_names(self) -> dict[str, list]:
+        return self.columns.by_role(self.reader.found_columns or self.columns.wanted)
+
     def progress(self) -> float | None:
         position = self.reader.raw.tell() if self.reader.raw else 0
         return min((self.done + position) / self.size, 1) if self.size else None
@@ -150,7 +157,7 @@ class FileSource(Source):
                 yield self.columns.document(values, name, line, self.reader, path, multiline=format == "csv")
             self.done += path.stat().st_size
 
-# %% ../../nbs/api/text/sources.ipynb #a030d16b
+# %% ../../nbs/api/text/sources.ipynb #81bd1344
 class FrameSource(Source):
     "Each row of a DataFrame."
 
@@ -158,14 +165,16 @@ class FrameSource(Source):
 
     def __init__(self, df: pd.DataFrame, columns: Columns, reader: TextReader) -> None:
         super().__init__(reader)
+        if not isinstance(df, pd.DataFrame):
+            raise TypeError(
+                f"Expected a DataFrame, not a {type(df).__name__}. `TokenStore.from_texts` takes any texts."
+            )
         self.df, self.columns, self.size = df, columns, len(df)
         self.positions = find_columns(list(df.columns), columns.wanted, "The DataFrame")
 
-    def column_names(self) -> tuple[list, list | None]:
-        "The text and label columns, by name where they have one."
+    def column_names(self) -> dict[str, list]:
         names = [name if isinstance(name := self.df.columns[i], str) else i for i in self.positions]
-        n_text = len(self.columns.text)
-        return names[:n_text], names[n_text : n_text + len(self.columns.label)] or None
+        return self.columns.by_role(names)
 
     def recipe(self) -> dict[str, Any]:
         # A digest for each role, so that a language model can use a store that also has labels.

@@ -42,7 +42,7 @@ def random_split(store: TokenStore, valid_pct: float, seed: int | None) -> Split
     shuffle, cut = Permutation(len(store), seed), int(valid_pct * len(store))
     return RandomPart(shuffle, range(cut, len(store))), RandomPart(shuffle, range(cut))
 
-# %% ../../nbs/api/text/splits.ipynb #eb1dcca6
+# %% ../../nbs/api/text/splits.ipynb #d31114b9
 def folder_split(store: TokenStore, train: str, valid: str) -> Split:
     "The documents in the folders named `train` and `valid`."
     found = {name: (array("q"), array("q")) for name in (train, valid)}
@@ -52,6 +52,11 @@ def folder_split(store: TokenStore, train: str, valid: str) -> Split:
             in_classes, direct = found[folders[0]]
             (in_classes if len(folders) == 2 else direct).append(doc)
     train_docs, valid_docs = (np.array(found[name][0] or found[name][1], np.int64) for name in (train, valid))
+    if bool(len(train_docs)) != bool(len(valid_docs)):
+        raise ValueError(
+            f"There are no texts in the folder {valid if len(train_docs) else train!r}. Name the two folders with "
+            "train= and valid=, or pass valid_pct=."
+        )
     return Listed(train_docs), Listed(valid_docs)
 
 # %% ../../nbs/api/text/splits.ipynb #4a6515a4

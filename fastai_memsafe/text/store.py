@@ -25,7 +25,7 @@ from .reuse import REBUILD, obtain_store, store_folder
 from .sources import IdSource, TextSource
 from .tokenizers import make_encoder
 
-# %% ../../nbs/api/text/store.ipynb #c84a0a68
+# %% ../../nbs/api/text/store.ipynb #c84e8dcd
 class Origin(NamedTuple):
     "Where a stored document came from."
 
@@ -35,6 +35,9 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         return describe_origin(self.file, self.line)
+
+    def __fspath__(self) -> str:  # for fastai's splitters that look at paths
+        return self.file
 
 # %% ../../nbs/api/text/store.ipynb #13854f63
 class TokenStore:

@@ -19,7 +19,7 @@ from typing import Any
 from ..sizes import MB
 from .decoding import TextReader
 
-# %% ../../nbs/api/text/tables.ipynb #2472af6d
+# %% ../../nbs/api/text/tables.ipynb #01aab804
 Column = str | int
 Rows = Iterator[tuple[int, list[Any]]]  # Each row's line, and its values in the wanted columns
 
@@ -38,7 +38,8 @@ def find_columns(names: Sequence, columns: Sequence[Column], table: object) -> l
         if len(matches) != 1:
             raise ValueError(
                 f"{table} has {'several columns' if matches else 'no column'} {column!r}. Its columns are "
-                f"{[str(name)[:40] for name in names[:30]]}: choose with text_col=, label_col= or valid_col=."
+                f"{[str(name)[:40] for name in names[:30]]}: choose with text_col=, label_col= or valid_col=. "
+                "A number is a position."
             )
     return [matches[0] for matches in found]
 
@@ -88,7 +89,7 @@ def _sniff(head: list[str], delimiters: str, columns: Sequence[Column], options:
 
     return max(map(trial, delimiters), key=lambda result: result[0])[1:]
 
-# %% ../../nbs/api/text/tables.ipynb #d48b4cac
+# %% ../../nbs/api/text/tables.ipynb #a8582875
 _CSV_REMEDY = "Check delimiter= and header=; if quotes are plain text in this file, pass quoting=csv.QUOTE_NONE"
 
 
@@ -124,6 +125,7 @@ def csv_rows(path: Path, columns: Sequence[Column], reader: TextReader, options:
     if options.header is None:
         names, records = range(len(names)), chain([first], records)  # type: ignore[assignment]
     positions = find_columns(names, columns, path)
+    reader.found_columns = [names[i] for i in positions]
     width = max(max(i for i, name in enumerate(names) if name != ""), *positions) + 1  # a trailing delimiter adds none
     for line, row in records:
         if len(row) >= width and _is_blank(row[len(names) :]):
@@ -131,7 +133,7 @@ def csv_rows(path: Path, columns: Sequence[Column], reader: TextReader, options:
         else:
             reader.report(f"{path}, line {line}", f"the row has {len(row)} fields instead of {len(names)}", _CSV_REMEDY)
 
-# %% ../../nbs/api/text/tables.ipynb #247228d1
+# %% ../../nbs/api/text/tables.ipynb #4b89af09
 def jsonl_rows(path: Path, columns: Sequence[Column], reader: TextReader) -> Rows:
     "The rows of a file with one JSON object a line."
     keys = None
@@ -146,7 +148,9 @@ def jsonl_rows(path: Path, columns: Sequence[Column], reader: TextReader) -> Row
             problem = f"this is not a JSON object ({getattr(error, 'msg', error)})"
             reader.report(f"{path}, line {line}", problem, "JSON Lines has one whole object on each line")
             continue
-        keys = keys or [list(row)[i] for i in find_columns(list(row), columns, f"{path}, line {line},")]
+        if keys is None:
+            keys = [list(row)[i] for i in find_columns(list(row), columns, f"{path}, line {line},")]
+            reader.found_columns = keys
         if missing := [key for key in keys if key not in row]:
             reader.report(f"{path}, line {line}", f"the row has no {missing[0]!r}", "Add it")
         else:
@@ -171,6 +175,7 @@ def parquet_rows(path: Path, columns: Sequence[Column], reader: TextReader) -> R
         with path.open("rb") as reader.raw:
             file = parquet.ParquetFile(reader.raw, buffer_size=MB, pre_buffer=False)  # so as not to load a row group
             names = [file.schema_arrow.names[i] for i in find_columns(file.schema_arrow.names, columns, path)]
+            reader.found_columns = names
             batches = file.iter_batches(256, columns=list(dict.fromkeys(names)), use_threads=False)
             rows = (zip(*(batch[name].to_pylist() for name in names), strict=True) for batch in batches)
             yield from enumerate(map(list, chain.from_iterable(rows)), 1)

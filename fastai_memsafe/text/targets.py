@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['Labels', 'Targets', 'choose_block']
 
-# %% ../../nbs/api/text/targets.ipynb #aebc6d2f
+# %% ../../nbs/api/text/targets.ipynb #15a8fd74
+import math
+import re
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.data.block import CategoryBlock, MultiCategoryBlock
 from fastai.data.core import TfmdLists
-from fastai.data.transforms import Categorize, OneHotEncode, RegressionSetup
+from fastai.data.transforms import Categorize, MultiCategorize, OneHotEncode, RegressionSetup
 from fastcore.basics import listify
 from fasttransform import compose_tfms
 
@@ -23,62 +26,74 @@ from .documents import plain_value
 from .selections import Selection
 from .store import TokenStore
 
-# %% ../../nbs/api/text/targets.ipynb #960acafb
+# %% ../../nbs/api/text/targets.ipynb #0d8f6141
+_MAYBE_EMPTY = re.compile(rb"""null|None|nan|["']\s*["']""")
+
+
 class Labels:
     "The label of each document of `store`: its own, or else the one in `given`."
 
     def __init__(self, store: TokenStore, given: Any = None) -> None:
         if given is None and store.labels is None:
             raise ValueError(f"The store in {store.path} has no labels. Pass labels=, or is_lm=True.")
-        if isinstance(given, str | dict):
+        if given is not None and (isinstance(given, str | dict) or not isinstance(given, Sized)):
             raise TypeError(f"labels= takes one label for each document, such as a list, not {given!r:.60}.")
         if given is not None and len(given) != len(store):
             raise ValueError(f"There are {len(given):,} labels for {len(store):,} documents. Pass one for each.")
-        by_position = isinstance(given, pd.Series | pd.DataFrame) or hasattr(given, "numpy")
-        self.store, self.given = store, np.asarray(given) if by_position else given
+        if isinstance(given, pd.Series | pd.DataFrame | np.ndarray | torch.Tensor):
+            given = np.asarray(given)
+            given = given[:, 0] if given.shape[1:] == (1,) else given
+        self.store, self.given = store, given
 
     def __getitem__(self, doc: int) -> Any:
         return self.store.label(doc) if self.given is None else plain_value(self.given[doc])
 
-    def distinct(self, selection: Selection) -> list[int]:
-        "One document for each label that occurs in `selection`."
-        found: dict[Hashable, int] = {}
+    def distinct(self, selection: Selection, like: re.Pattern | None = None) -> list[int]:
+        "One document for each label that occurs in `selection`; with `like`, only for labels that are written so."
+        found: dict[bytes, int] = {}
         for _, docs in selection.scan():
-            found.update(zip(self._keys(docs), docs.tolist(), strict=True))
+            pairs = zip(self._written(docs), docs.tolist(), strict=True)
+            found.update(pairs if like is None else (pair for pair in pairs if like.search(pair[0])))
         return list(found.values())
 
-    def _keys(self, docs: np.ndarray) -> Iterable[Hashable]:
+    def _written(self, docs: np.ndarray) -> Iterable[bytes]:
         if self.given is None and self.store.labels is not None:
             return self.store.labels.lines(docs)
-        if isinstance(self.given, np.ndarray):
-            return map(repr, self.given[docs].tolist())
-        return (repr(self[doc]) for doc in docs.tolist())
+        labels = (
+            self.given[docs].tolist() if isinstance(self.given, np.ndarray) else map(self.__getitem__, docs.tolist())
+        )
+        return (repr(label).encode() for label in labels)
 
-# %% ../../nbs/api/text/targets.ipynb #a570255f
+# %% ../../nbs/api/text/targets.ipynb #6ba28272
 class Targets:
     "The transforms of `y_block`, set up on the `labels` of `train`."
 
     def __init__(
         self, labels: Labels, train: Selection, valid: Selection, y_block: Any = None, label_delim: str | None = None
     ) -> None:
-        self.label_delim = label_delim
-        first = train.take(np.zeros(1, np.int64)).tolist()
-        block = choose_block(y_block, several=label_delim is not None or isinstance(labels[first[0]], list))
+        docs = labels.distinct(train) if y_block is None else None
+        several = label_delim is not None or any(isinstance(labels[doc], list) for doc in docs or ())
+        block = choose_block(y_block, several)
         kinds = [tfm if isinstance(tfm, type) else type(tfm) for tfm in block.type_tfms]
+        self.label_delim, self.several = label_delim, MultiCategorize in kinds
+        self.allows_missing = any(getattr(tfm, "add_na", False) for tfm in block.type_tfms)
+        self.item_tfms, self.batch_tfms = block.item_tfms, block.batch_tfms
+
         has_classes = bool(kinds) and all(issubclass(kind, Categorize | OneHotEncode) for kind in kinds)
         if has_classes:
-            docs = labels.distinct(train)
+            docs = docs or labels.distinct(train)
+            to_check = docs + labels.distinct(valid)
         else:  # a transform that we do not know may want to see every label
-            docs = first if kinds == [RegressionSetup] else train.take(np.arange(len(train))).tolist()
+            docs = train.take(np.arange(1 if kinds == [RegressionSetup] else len(train))).tolist()
+            to_check = labels.distinct(train, _MAYBE_EMPTY) + labels.distinct(valid, _MAYBE_EMPTY)
         sample = [self._prepare(labels[doc], labels.store, doc) for doc in docs]
-        if has_classes:
-            _check_classes(sample)
         try:
+            if has_classes:
+                _check_classes(sample)
             self.tfms = TfmdLists(sample, block.type_tfms).tfms
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError) as error:
             raise ValueError(f"Labels such as {sample[0]!r:.60} do not suit y_block= or vocab=: {error}.") from error
-        self.item_tfms, self.batch_tfms = block.item_tfms, block.batch_tfms
-        for doc in docs + labels.distinct(valid) if has_classes else []:
+        for doc in to_check:
             self(labels[doc], labels.store, doc)
 
     def __call__(self, label: Any, store: TokenStore | None, doc: int, split_idx: int | None = None) -> Any:
@@ -94,11 +109,14 @@ class Targets:
             ) from error
 
     def _prepare(self, label: Any, store: TokenStore | None, doc: int) -> Any:
-        if self.label_delim is not None:
-            return [] if label in (None, "") else str(label).split(self.label_delim)
-        if label in (None, "") or (isinstance(label, list) and None in label):
+        is_empty = label in (None, "")
+        if self.label_delim is not None and not isinstance(label, list):
+            return [] if is_empty else str(label).split(self.label_delim)
+        if is_empty and self.allows_missing and not self.several:
+            return math.nan
+        if is_empty or (isinstance(label, list) and None in label):
             raise ValueError(f"{_where(store, doc)} has an empty label. Give it one, or leave the row out.")
-        return label
+        return [label] if self.several and not isinstance(label, list) else label
 
 
 def choose_block(y_block: Any, several: bool) -> Any:
@@ -110,7 +128,7 @@ def choose_block(y_block: Any, several: bool) -> Any:
 
 
 def _check_classes(labels: list) -> None:
-    classes = {value for label in labels for value in (label if isinstance(label, list) else [label])}
+    classes = {value for label in labels for value in (label if isinstance(label, list) else [label])} - {math.nan}
     examples = {isinstance(value, str): value for value in classes}
     if len(examples) > 1:
         raise ValueError(f"The labels mix text and numbers, as in {list(examples.values())}. Make them all one kind.")

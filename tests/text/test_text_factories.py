@@ -1,9 +1,11 @@
 """`LazyTextDataLoaders` beside `TextDataLoaders`, and the whole ULMFiT recipe."""
 
 import shutil
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import torch
 from fastai.text.all import (
@@ -12,6 +14,7 @@ from fastai.text.all import (
     ClassificationInterpretation,
     DataBlock,
     DataLoaders,
+    GrandparentSplitter,
     MultiCategoryBlock,
     RandomSplitter,
     RegressionBlock,
@@ -89,7 +92,7 @@ def labelled_frame():
         {"label_col": ["a", "b"], "y_block": MultiCategoryBlock(encoded=True, vocab=["a", "b"])},
         {"label_col": "label", "y_block": CategoryBlock(vocab=["pos", "neg", "mixed"], sort=False), "val_bs": 7},
     ],
-    ids=str,
+    ids=["default", "lm", "two columns", "tags", "regression", "one-hot", "own vocab"],
 )
 def test_tables_equal_stock(tmp_path, kind, options):
     df, options = labelled_frame(), {"valid_col": "is_valid", **PLAIN, **options}
@@ -276,6 +279,65 @@ def test_labels_that_look_alike_are_pointed_out(label):
 def test_an_empty_text_column_is_pointed_out():
     with pytest.warns(UserWarning, match="60 of 60 documents are empty"):
         LazyTextDataLoaders.from_df(frame().assign(text=None), bs=4)
+
+
+@pytest.mark.parametrize(
+    "labels, options, classes, first",
+    [
+        ([{"b", "a"}, {"c"}], {}, ["a", "b", "c"], [1, 1, 0]),
+        (["ab", ["ab", "c"]], {}, ["ab", "c"], [1, 0]),
+        ([["a b"], ["c"]], {"label_delim": " "}, ["a b", "c"], [1, 0]),
+        (list(torch.tensor([10, 2])), {}, [2, 10], 1),
+        (pyarrow.array([10, 2]), {}, [2, 10], 1),
+        (pd.DataFrame({"label": ["b", "a"]}, index=[1, 0]), {}, ["a", "b"], 1),
+        ([None, "a"], {"y_block": CategoryBlock(add_na=True)}, ["#na#", "a"], 0),
+        ([Decimal("1.5"), Decimal(2)], {"y_block": RegressionBlock}, None, 1.5),
+    ],
+    ids=range(8),
+)
+def test_labels_of_every_kind(tmp_path, labels, options, classes, first):
+    store = TokenStore.from_ids([[0], [0]], tmp_path, ["xxunk", "xxpad"])
+    dataset = LazyTextDataLoaders.from_store(store, labels, splitter=lambda _: ([0, 1], []), bs=1, **options).train_ds
+    assert dataset[0][1].tolist() == first and (classes is None or list(dataset.vocab[1]) == classes)
+
+
+@pytest.mark.parametrize("row", [5, 8])
+def test_a_missing_number_is_found_at_once(tmp_path, row):
+    df = labelled_frame()
+    df.loc[row, "score"] = np.nan
+    df.to_csv(tmp_path / "labels.csv", index=False)
+    options = {"label_col": "score", "y_block": RegressionBlock, "valid_col": "is_valid", "bs": 4}
+    for make, source in [(LazyTextDataLoaders.from_df, df), (LazyTextDataLoaders.from_csv, tmp_path)]:
+        with pytest.raises(ValueError, match="has an empty label"):
+            make(source, **options)
+
+
+def test_from_store_keeps_a_folders_split(folder):
+    dls = LazyTextDataLoaders.from_folder(folder, **PLAIN)
+    for options in ({}, {"splitter": GrandparentSplitter()}):
+        assert_same_loaders(LazyTextDataLoaders.from_store(dls.store.path, **options, **PLAIN), dls)
+    with pytest.raises(ValueError, match="no texts in the folder 'test'"):
+        LazyTextDataLoaders.from_store(dls.store, valid="test")
+
+
+@pytest.mark.parametrize("text_col", [["title", "text"], 3])
+def test_a_test_frame_is_read_by_the_training_columns_names(tmp_path, text_col):
+    df = labelled_frame()
+    df.to_csv(tmp_path / "labels.csv", index=False)
+    made = LazyTextDataLoaders.from_csv(tmp_path, text_col=text_col, valid_col="is_valid", **PLAIN)
+    for dls in (made, LazyTextDataLoaders.from_store(made.store.path, **PLAIN)):
+        assert_same_batches(dls.test_dl(df[df.is_valid][df.columns[::-1]], with_labels=True), made.valid)
+
+
+def test_tta_of_a_classifier_is_its_predictions():
+    learn = classifier(LazyTextDataLoaders.from_df(frame(), valid_col="is_valid", **PLAIN))
+    for preds, _ in (learn.tta(n=2), learn.tta_streamed(n=2)):
+        np.testing.assert_allclose(preds, learn.get_preds()[0], rtol=1e-5)
+
+
+def test_a_vocabulary_of_another_tokenizer_is_pointed_out():
+    with pytest.warns(UserWarning, match="no 'xxunk', so unknown words become '!'"):
+        LazyTextDataLoaders.from_df(frame(), text_vocab=["!", "the"], is_lm=True, bs=4)
 
 
 def test_too_little_text(tmp_path, folder):

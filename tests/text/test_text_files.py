@@ -147,4 +147,6 @@ def test_the_command_makes_the_factories_store(tmp_path, capsys):
     assert main([*table[:2], store, *table[2:]]) == 1 and "Pass --overwrite" in capsys.readouterr().err
     assert main([*table[:2], store + "2", *table[2:]]) == 0 and "45 training, 15 validation" in capsys.readouterr().out
     assert sorted(words(TokenStore(store + "2"))) == sorted(words(TokenStore(store)))
+    assert main([*table[:2], store + "3", *table[2:], "--max-vocab", "9"]) == 1
+    assert "Leave out --max-vocab" in capsys.readouterr().err
     assert main(["info", str(folder)]) == 1 and "holds no token store" in capsys.readouterr().err

@@ -214,3 +214,12 @@ def test_a_store_that_is_cut_while_open_raises(tmp_path):
     os.truncate(tmp_path / "tokens.npy", 4000)
     with pytest.raises(OSError, match="tokens.npy is truncated"):
         list(dl)
+
+
+def test_a_changed_seq_len_takes_effect_whole():
+    docs = counting_docs(LENS)
+    dl = LazyLMDataLoader(docs, bs=4, seq_len=50)
+    dl.seq_len = 10
+    stock = LMDataLoader(docs, bs=4, seq_len=10)
+    assert len(dl) == len(stock)
+    assert_same_batches(dl, stock)
