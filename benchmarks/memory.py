@@ -203,14 +203,14 @@ def speed():
     publish("memory-speed", [*header, "Target"], rows)
 
 
-def fit_times(workers):
+def fit_times(workers, n_batches):
     "The seconds of stock and of guarded fits, taken in turns."
     step, times = (compute, 0.02), {False: [], True: []}
     timed_fit(Timed(4, compute, 0), step, workers, 1)
     for guarded in (False, True, True, False, False, True):
         start = time.perf_counter()
         cbs = [MemoryGuard(min_workers=workers)] if guarded else []  # it must not win by dropping a worker
-        timed_fit(Timed(300, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
+        timed_fit(Timed(n_batches, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
         times[guarded].append(time.perf_counter() - start)
     return times[False], times[True]
 
@@ -220,11 +220,11 @@ def overhead():
         return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
 
     rows = []
-    for workers in (0, 2):
-        stock, guarded = run_fresh(fit_times, workers, interval=RARELY).value
+    for workers, n_batches in [(0, 300), (2, 300), (2, 1200)]:
+        stock, guarded = run_fresh(fit_times, workers, n_batches, interval=RARELY).value
         cost = median(guarded) / median(stock) - 1
-        rows.append([workers, spread(stock), spread(guarded), f"{cost:+.1%}", verdict(cost <= 0.02)])
-    publish("memory-overhead", ["Workers", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost", "Target"], rows)
+        rows.append([workers, f"{n_batches:,}", spread(stock), spread(guarded), f"{cost:+.1%}", verdict(cost <= 0.02)])
+    publish("memory-overhead", ["Workers", "Batches", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost", "Target"], rows)
 
 
 # Growth from epoch to epoch
