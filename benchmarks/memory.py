@@ -1,12 +1,10 @@
-"""MemoryGuard and pack_items beside stock fastai: `python benchmarks/memory.py [SECTION ...]`.
-
-The sections are augmentation, copying, speed, creep, packing and overhead. Without a name, all of them run.
-"""
+"""MemoryGuard and pack_items beside stock fastai."""
 
 import hashlib
 import re
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -26,7 +24,7 @@ from fastai.vision.all import (
     TfmdLists,
     set_seed,
 )
-from harness import MB, Meter, held_bytes, proc_bytes, publish, run_fresh, run_sections, verdict
+from harness import MB, Meter, Run, held_bytes, proc_bytes, publish, run_fresh, run_sections, verdict
 from PIL import Image
 from torch import nn
 
@@ -37,26 +35,28 @@ from fastai_memsafe.memory.packing import pack_items
 CLOSELY, RARELY = 0.1, 5  # The watchdog's seconds between looks. Where time is measured, it must not take a core.
 
 
-def quiet_learner(dls, model, loss_func, folder, cbs):
+def quiet_learner(
+    dls: DataLoaders, model: nn.Module, loss_func: Callable, folder: str | None, cbs: Sequence[Callback]
+) -> Learner:
     torch.set_num_threads(1)
     learn = Learner(dls, model, loss_func=loss_func, path=folder, cbs=cbs)
     learn.remove_cb(learn.progress).logger = lambda row: None
     return learn
 
 
-def paths(n):
+def paths(n: int) -> list[Path]:
     root = Path("/data/images")
     return [root / f"class_{i % 1000:03}/{i:08}.jpg" for i in range(n)]
 
 
-def number(path):
+def number(path: Path) -> int:
     return int(path.stem)
 
 
 # Fits that stock fastai does not survive
 
 
-def image_learner(folder, cbs):
+def image_learner(folder: str, cbs: Sequence[Callback]) -> Learner:
     dls = ImageDataLoaders.from_folder(
         folder, valid_pct=0.02, seed=0, item_tfms=Resize(512, "squish"), bs=32, num_workers=30
     )
@@ -65,12 +65,12 @@ def image_learner(folder, cbs):
     return quiet_learner(dls, model, CrossEntropyLossFlat(), folder, cbs)
 
 
-def as_batch(numbers):
+def as_batch(numbers: list[int]) -> tuple:
     numbers = torch.tensor(numbers)
     return numbers % 1000, (numbers % 7).float()[:, None]
 
 
-def path_learner(folder, cbs):
+def path_learner(folder: str, cbs: Sequence[Callback]) -> Learner:
     items = paths(600_000)
     train, valid = (TfmdLists(part, number) for part in (items, items[:2000]))
     dls = DataLoaders(
@@ -80,7 +80,7 @@ def path_learner(folder, cbs):
     return quiet_learner(dls, nn.Embedding(1000, 1), nn.MSELoss(), folder, cbs)
 
 
-def fit_once(make_learner, folder, limit_mb):
+def fit_once(make_learner: Callable, folder: str, limit_mb: int | None) -> dict:
     "Fit for an epoch, under the guard if there is a limit."
     set_seed(0)
     learn = make_learner(folder, [MemoryGuard(limit_mb * MB)] if limit_mb else [])
@@ -90,12 +90,12 @@ def fit_once(make_learner, folder, limit_mb):
     return {"weights": weights, "workers": learn.dls.train.fake_l.num_workers, "peak_mb": peak_mb}
 
 
-def rescue(name, make_learner, folder, limit_mb):
+def rescue(name: str, make_learner: Callable, folder: str, limit_mb: int) -> None:
     free = run_fresh(fit_once, make_learner, folder, None, interval=2)
     stock = run_fresh(fit_once, make_learner, folder, None, limit_mb=limit_mb, interval=CLOSELY)
     guarded = run_fresh(fit_once, make_learner, folder, limit_mb, limit_mb=limit_mb, interval=CLOSELY)
 
-    def row(label, limit, run):
+    def row(label: str, limit: str, run: Run) -> list:
         if run.ended:
             return [label, limit, "ended by the watchdog", "", "", ""]
         peak = max(run.peak_mb, run.value["peak_mb"])  # only the guard sees the batches that wait in /dev/shm
@@ -109,7 +109,7 @@ def rescue(name, make_learner, folder, limit_mb):
     publish(name, header, [[*rows[0], ""], [*rows[1], ""], [*rows[2], verdict(met)]])
 
 
-def augmentation():
+def augmentation() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rng = np.random.default_rng(0)
         for i in range(2000):
@@ -119,7 +119,7 @@ def augmentation():
         rescue("memory-augmentation", image_learner, folder, 1500)
 
 
-def copying():
+def copying() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rescue("memory-copying", path_learner, folder, 1400)
 
@@ -127,7 +127,7 @@ def copying():
 # Speed
 
 
-def compute(seconds):
+def compute(seconds: float) -> None:
     "A fixed amount of work for one core, which holds the interpreter's lock as Python code does."
     end = time.thread_time() + seconds
     while time.thread_time() < end:
@@ -137,13 +137,13 @@ def compute(seconds):
 class Timed:
     "A dataset for which making a batch of 8 calls `work(seconds)`."
 
-    def __init__(self, batches, work, seconds):
+    def __init__(self, batches: int, work: Callable, seconds: float) -> None:
         self.n, self.work, self.seconds = 8 * batches, work, seconds
 
-    def __len__(self):
+    def __len__(self) -> int:
         return self.n
 
-    def __getitem__(self, i):
+    def __getitem__(self, i: int) -> tuple:
         if i % 8 == 0:
             self.work(self.seconds)
         return torch.ones(1), torch.ones(1)
@@ -154,20 +154,22 @@ class Pace(Callback):
 
     order = 100
 
-    def __init__(self, work, seconds):
+    def __init__(self, work: Callable, seconds: float) -> None:
         self.work, self.seconds, self.epochs = work, seconds, []
 
-    def before_epoch(self):
+    def before_epoch(self) -> None:
         self.start = time.perf_counter()
 
-    def after_step(self):
+    def after_step(self) -> None:
         self.work(self.seconds)
 
-    def after_epoch(self):
+    def after_epoch(self) -> None:
         self.epochs.append((time.perf_counter() - self.start, self.dls.train.fake_l.num_workers))
 
 
-def timed_fit(dataset, step, workers, epochs, cbs=(), valid_workers=0):
+def timed_fit(
+    dataset: Timed, step: tuple, workers: int, epochs: int, cbs: Sequence[Callback] = (), valid_workers: int = 0
+) -> list[tuple[float, int]]:
     valid = TfmdDL(Timed(2, compute, 0), bs=8, num_workers=valid_workers)
     dls = DataLoaders(TfmdDL(dataset, bs=8, num_workers=workers), valid)
     learn = quiet_learner(dls, nn.Linear(1, 1), nn.MSELoss(), None, [Pace(*step), *cbs])
@@ -175,13 +177,13 @@ def timed_fit(dataset, step, workers, epochs, cbs=(), valid_workers=0):
     return learn.pace.epochs
 
 
-def tune(dataset, step, counts):
+def tune(dataset: Timed, step: tuple, counts: Sequence[int]) -> tuple[dict, dict]:
     timed_fit(Timed(4, compute, 0), step, 1, 1)  # the first fit of a process imports and compiles
     fixed = {n: timed_fit(dataset, step, n, 1)[0][0] for n in counts}
     return fixed, {n: timed_fit(dataset, step, n, 3, [MemoryGuard(max_workers=8)]) for n in (0, 8)}
 
 
-def speed():
+def speed() -> None:
     loads = {
         "30 ms of computing": (Timed(100, compute, 0.03), (time.sleep, 0.01), (0, 1, 2, 3, 4, 8)),
         "40 ms of waiting": (Timed(100, time.sleep, 0.04), (time.sleep, 0.01), (0, 1, 2, 3, 4, 5, 8)),
@@ -203,7 +205,7 @@ def speed():
     publish("memory-speed", [*header, "Target"], rows)
 
 
-def fit_times(workers, n_batches):
+def fit_times(workers: int, n_batches: int) -> tuple[list[float], list[float]]:
     "The seconds of stock and of guarded fits, taken in turns."
     step, times = (compute, 0.02), {False: [], True: []}
     timed_fit(Timed(4, compute, 0), step, workers, 1)
@@ -215,8 +217,8 @@ def fit_times(workers, n_batches):
     return times[False], times[True]
 
 
-def overhead():
-    def spread(times):
+def overhead() -> None:
+    def spread(times: list[float]) -> str:
         return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
 
     rows = []
@@ -233,18 +235,18 @@ def overhead():
 class Creep(Callback):
     "Keeps 1 MB of every training batch, and leaves the epoch's number in a file."
 
-    def before_fit(self):
+    def before_fit(self) -> None:
         self.kept = []
 
-    def before_epoch(self):
+    def before_epoch(self) -> None:
         (self.path / "epoch").write_text(str(self.epoch))
 
-    def after_step(self):
+    def after_step(self) -> None:
         self.kept.append(torch.ones(MB // 4))
         time.sleep(0.01)
 
 
-def creeping_fit(folder, limit_mb):
+def creeping_fit(folder: str, limit_mb: int | None) -> str:
     dls = DataLoaders(*(TfmdDL(Timed(n, compute, 0), bs=8, num_workers=2) for n in (60, 2)))
     guard = [MemoryGuard(limit_mb * MB, log="log.csv")] if limit_mb else []
     try:
@@ -254,7 +256,7 @@ def creeping_fit(folder, limit_mb):
     return "finished"
 
 
-def creep(limit_mb=1000):
+def creep(limit_mb: int = 1000) -> None:
     with tempfile.TemporaryDirectory() as folder:
         ends = []
         for limit in (None, limit_mb):
@@ -272,13 +274,13 @@ def creep(limit_mb=1000):
 # Packed items
 
 
-def added_by_workers():
+def added_by_workers() -> int:
     "What the family holds beyond what this process would hold alone."
     family = [psutil.Process(), *psutil.Process().children()]
     return sum(held_bytes(process.pid) for process in family) - proc_bytes("/proc/self/status", "RssAnon", "RssShmem")
 
 
-def walk_paths(packed, workers=2):
+def walk_paths(packed: bool, workers: int = 2) -> tuple[float, float, float]:
     items = paths(2_000_000)  # it stays alive, as it does in most scripts
     dl = TfmdDL(Datasets(items, [[number]]), bs=2000, shuffle=True, num_workers=workers)
     with Meter() as packing:
@@ -290,7 +292,7 @@ def walk_paths(packed, workers=2):
     return added / workers / MB, packing.seconds, epoch.seconds
 
 
-def packing():
+def packing() -> None:
     stock, packed = (run_fresh(walk_paths, packed, interval=RARELY).value for packed in (False, True))
     rows = [
         ["stock fastai", f"{stock[0]:.0f}", "", f"{stock[2]:.0f}", ""],
