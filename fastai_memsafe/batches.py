@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .internals import plain_tensors, worker_settings
 from .plans import Batch, Plan
 
-# %% ../nbs/api/batches.ipynb #0b070912
+# %% ../nbs/api/batches.ipynb #41fb6c26
 def prepare_worker(dl: DataLoader) -> None:
     "Set up a new worker of `dl`, as fastai does."
     worker = get_worker_info()
@@ -30,9 +30,9 @@ def prepare_worker(dl: DataLoader) -> None:
     dl.wif()
 
 
-def draw_seed(generator: torch.Generator | None = None) -> int:
+def draw_seed() -> int:
     "The workers' first seed. torch draws it even without workers; so must we, for dropout to match a stock run."
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    return int(torch.empty((), dtype=torch.int64).random_())
 
 # %% ../nbs/api/batches.ipynb #9440fb0e
 class _WorkerBatches(IterableDataset):
@@ -47,14 +47,12 @@ class _WorkerBatches(IterableDataset):
         prepare_worker(self.dl)
         yield from self.plan.read(self.numbers[worker.id :: worker.num_workers])
 
-# %% ../nbs/api/batches.ipynb #28a6fe00
-def fetch_batches(
-    dl: DataLoader, plan: Plan, start: int = 0, generator: torch.Generator | None = None
-) -> Iterator[Batch]:
-    "Start `dl`'s workers on `plan` from batch `start`. Their seeds come from `generator`, by default torch's own."
+# %% ../nbs/api/batches.ipynb #61803bfb
+def fetch_batches(dl: DataLoader, plan: Plan, start: int = 0) -> Iterator[Batch]:
+    "Start `dl`'s workers on `plan` from batch `start`."
     settings, numbers = worker_settings(dl), range(start, len(plan))
     if settings.num_workers == 0:
-        draw_seed(generator)
+        draw_seed()
         return plan.read(numbers)
     loader = torch.utils.data.DataLoader(
         _WorkerBatches(dl, plan, numbers),
@@ -64,7 +62,6 @@ def fetch_batches(
         prefetch_factor=settings.prefetch_factor,
         pin_memory=settings.pin_memory,
         timeout=settings.timeout,
-        generator=generator,
     )
     return iter(loader)
 

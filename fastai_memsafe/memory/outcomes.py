@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['HORIZON', 'CHECKPOINT', 'review_epoch', 'MemoryBudgetError', 'save_checkpoint', 'face']
 
-# %% ../../nbs/api/memory/outcomes.ipynb #e8b8f23a
-import os
+# %% ../../nbs/api/memory/outcomes.ipynb #8bed9283
 import warnings
 from pathlib import Path
 
 from fastai.learner import Learner
 
+from ..folders import drafted
 from .history import EpochEnd, Note, Pass
 from .monitor import free_memory
 from .policy import STOP_AT
@@ -51,7 +51,7 @@ def _settled_main(run: Run) -> int:
             free_memory(fully=not run.probe.find_children())
     return run.probe.read().main
 
-# %% ../../nbs/api/memory/outcomes.ipynb #40c7145e
+# %% ../../nbs/api/memory/outcomes.ipynb #4c2a95ba
 CHECKPOINT = "memory_guard"
 
 
@@ -63,12 +63,10 @@ class MemoryBudgetError(RuntimeError):
 
 def save_checkpoint(learn: Learner) -> Path:
     "Save the model and the optimizer. A kill during the write leaves an earlier checkpoint whole."
-    draft = Path(learn.path) / learn.model_dir / f".{CHECKPOINT}.{os.getpid()}.pth"
-    try:
+    path = Path(learn.path) / learn.model_dir / f"{CHECKPOINT}.pth"
+    with drafted(path) as draft:
         learn.save(draft.stem)
-        return draft.replace(draft.with_name(f"{CHECKPOINT}.pth"))
-    finally:
-        draft.unlink(missing_ok=True)
+    return path
 
 # %% ../../nbs/api/memory/outcomes.ipynb #b05fce79
 def face(learn: Learner, run: Run, notes: list[Note]) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Column', 'split_fields', 'Table']
 
-# %% ../../nbs/api/preds/table.ipynb #47907018
+# %% ../../nbs/api/preds/table.ipynb #06eeffc9
 import json
 from itertools import count, pairwise
 from pathlib import Path
@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 
 from ..arrays import ArrayFile
 from ..folders import read_json, write_json
-from .feeds import Windows
+from ..plans import Windows
 from .nests import map_leaves
 
 # %% ../../nbs/api/preds/table.ipynb #9adb1fb4

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['document_at', 'measure', 'compute_lens', 'lens_for']
 
-# %% ../../nbs/api/text/lens.ipynb #491c7ebe
+# %% ../../nbs/api/text/lens.ipynb #b02508ae
 import os
 from contextlib import closing
 from functools import partial
@@ -16,6 +16,7 @@ import numpy as np
 from fastai.text.core import Tokenizer
 from fastcore.basics import listify
 
+from ..folders import drafted
 from .pool import ordered_map
 from .progress import Progress
 from .reader import ArrayReader
@@ -39,7 +40,7 @@ def measure(dataset: Any, items: range) -> np.ndarray:
     "The lengths of these `items` of `dataset`."
     return np.array([len(document_at(dataset, i)) for i in items], np.int64)
 
-# %% ../../nbs/api/text/lens.ipynb #d3e00411
+# %% ../../nbs/api/text/lens.ipynb #d2167250
 def compute_lens(
     dataset: Any,  # Indexable; each item is a sequence of token ids, or a tuple that begins with one
     path: str | os.PathLike | None = None,  # A `.npy` file to save them in
@@ -53,13 +54,8 @@ def compute_lens(
             _open_lens(path)  # so that only an earlier file of lengths is ever replaced
     lens = dataset.lens if isinstance(dataset, TokenStore) else _measure_all(dataset, n_workers)
     if path is not None:
-        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-        try:
-            with draft.open("wb") as file:
-                np.save(file, lens)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with drafted(path) as draft, draft.open("wb") as file:
+            np.save(file, lens)
     return lens
 
 

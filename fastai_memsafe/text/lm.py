@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LazyLMDataLoader']
 
-# %% ../../nbs/api/text/lm.ipynb #2a0b6ac2
+# %% ../../nbs/api/text/lm.ipynb #fd71605e
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ import numpy as np
 from fastai.data.transforms import ToTensor
 from fastai.text.data import LMDataLoader
 
-from ..plans import has_own
+from ..plans import Windows, has_own
 from ..ranks import Share
 from .labels import blocks
 from .lens import document_at
@@ -21,9 +21,9 @@ from .loader import LazyLoader
 from .permutation import Permutation
 from .sharding import shard_under_distrib_ctx
 from .stream import Stream
-from .windows import Layout, WindowPlan
+from .windows import WindowPlan
 
-# %% ../../nbs/api/text/lm.ipynb #51a21592
+# %% ../../nbs/api/text/lm.ipynb #0a4c4d59
 class LazyLMDataLoader(LazyLoader, LMDataLoader):
     "Stands in for `LMDataLoader`, also as `dl_type=`."
 
@@ -63,7 +63,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
             raise IndexError(f"The windows of this loader are numbered from 0 to {self.n - 1}.")
         items, offsets = np.empty((2, windows.size), np.int64)
         for block in blocks(windows.size):
-            pieces = self.corpus.in_order.pieces(self._layout.positions(windows.ravel()[block]), width=1)
+            pieces = self.corpus.in_order.pieces(self._layout.start(windows.ravel()[block]), width=1)
             items[block], offsets[block] = pieces.items[pieces.lens > 0], pieces.starts[pieces.lens > 0]
         return items.reshape(windows.shape), offsets.reshape(windows.shape)
 
@@ -116,8 +116,8 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
         "fastai's constructor sets it to the dataset's length, which it is not."
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self.bs, self.bl, self.seq_len)
+    def _layout(self) -> Windows:
+        return Windows(self.bs, self.bl, self.seq_len)
 
     def _check_size(self) -> None:
         if len(self.corpus) and not self.bl:

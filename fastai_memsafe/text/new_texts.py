@@ -61,16 +61,18 @@ def _encode(task: Task, item: Any, i: int) -> Any:
         return _from_frame(task, item.to_frame().T, with_labels=False).docs[0]
     raise TypeError(f"Test item {i} is {item!r:.60}. Pass strings, paths, a DataFrame or a `TokenStore`.")
 
-# %% ../../nbs/api/text/new_texts.ipynb #2d0b67e3
-def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool) -> TextDataset:
-    names = listify(task.text_col)
+# %% ../../nbs/api/text/new_texts.ipynb #e1f88d4c
+def _text_columns(names: list, df: pd.DataFrame) -> list:
     if names and set(names) <= set(df.columns):
-        names = [df.columns.get_loc(name) for name in names]
-    else:
-        if len(names) > 1 or ("text" not in df.columns and df.shape[1] > 1):
-            wanted = names if names and all(isinstance(name, str) for name in names) else ["text"]
-            raise ValueError(f"The DataFrame needs the columns {wanted}, but has {list(df.columns)}. Rename them.")
-        names = ["text" if "text" in df.columns else 0]
+        return [df.columns.get_loc(name) for name in names]
+    if len(names) > 1 or ("text" not in df.columns and df.shape[1] > 1):
+        wanted = names if names and all(isinstance(name, str) for name in names) else ["text"]
+        raise ValueError(f"The DataFrame needs the columns {wanted}, but has {list(df.columns)}. Rename them.")
+    return ["text" if "text" in df.columns else 0]
+
+
+def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool) -> TextDataset:
+    names = _text_columns(listify(task.text_col), df)
     label_col = (task.label_col or "label") if with_labels else None
     docs, labels = [], []
     for document in FrameSource(df, Columns(names, label_col), TextReader()).documents(0):

@@ -109,10 +109,12 @@ class _Picked(Plan):
         for step in numbers:
             yield from self.plan.read(range(self.numbers[step], self.numbers[step] + 1))
 
-# %% ../../nbs/api/text/sharding.ipynb #0496dc51
+# %% ../../nbs/api/text/sharding.ipynb #edc6a7b0
 def _shard(learn: Any, dl: Any) -> Any:
-    if isinstance(dl, RankLoader) or not isinstance(dl, LazyLoader):
-        return dl if isinstance(dl, RankLoader) else None
+    if not isinstance(dl, LazyLoader):
+        return None
+    if isinstance(dl, RankLoader):
+        return dl
     documents = fingerprint([dl.identity, dl.corpus.in_order.totals, dl.bs, dl.shuffle])
     answers = all_gather((documents, dl.seed, dl.epoch))
     if any(answer[0] != documents for answer in answers):
