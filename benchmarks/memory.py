@@ -28,8 +28,8 @@ from harness import MB, Meter, Run, held_bytes, proc_bytes, publish, run_fresh, 
 from PIL import Image
 from torch import nn
 
+from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.outcomes import MemoryBudgetError
 from fastai_memsafe.memory.packing import pack_items
 
 CLOSELY, RARELY = 0.1, 5  # The watchdog's seconds between looks. Where time is measured, it must not take a core.

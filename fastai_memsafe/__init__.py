@@ -1,1 +1,5 @@
+"""Train and predict with fastai on data that does not fit in RAM. The public names are in `fastai_memsafe.all`."""
+
 __version__ = "0.1.0"
+
+from . import _moved as _moved  # makes the import paths of earlier releases work

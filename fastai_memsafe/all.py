@@ -7,22 +7,22 @@ __all__ = ['TokenStore', 'compute_lens', 'LazyLMDataLoader', 'LazyTextDataLoader
            'load_preds', 'TopK', 'TopLosses', 'ConfusionCounts', 'ReduceMetrics', 'TorchMetric',
            'StreamedInterpretation', 'MemoryGuard', 'MemoryBudgetError', 'pack_items']
 
-# %% ../nbs/api/all.ipynb #cc32335c
+# %% ../nbs/api/all.ipynb #ad65a770
+from .memory.epoch_end import MemoryBudgetError
 from .memory.guard import MemoryGuard
-from .memory.outcomes import MemoryBudgetError
 from .memory.packing import pack_items
-from .preds import stream, tta  # noqa: F401
+from .preds import get_preds, tta  # noqa: F401
 from .preds.batch import PredBatch
-from .preds.disk import ToDisk
-from .preds.gather import TopK
 from .preds.interpret import StreamedInterpretation
 from .preds.metrics import ReduceMetrics, TorchMetric
+from .preds.outputs.load import load_preds
+from .preds.outputs.to_disk import ToDisk
+from .preds.outputs.to_tensors import TopK
 from .preds.reducers import ConfusionCounts, Fold, Reducer, TopLosses
-from .preds.saved import load_preds
 from .text.factories import LazyTextDataLoaders
-from .text.lens import compute_lens
 from .text.lm import LazyLMDataLoader
-from .text.store import TokenStore
+from .text.sampling.lengths import compute_lens
+from .text.store.token_store import TokenStore
 
 # %% ../nbs/api/all.ipynb #f4f098c5
 _all_ = [

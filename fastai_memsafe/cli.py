@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .sizes import format_size
+from .base.sizes import format_size
 
 # %% ../nbs/api/cli.ipynb #dbad1591
 def _column(name: str) -> str | int:
@@ -69,9 +69,9 @@ def _refuse(args: argparse.Namespace, names: str, reason: str) -> None:
 
 
 def _source(args: argparse.Namespace, reader: Any) -> Any:
-    from fastai_memsafe.text.documents import Columns
-    from fastai_memsafe.text.sources import FileSource, FolderSource
-    from fastai_memsafe.text.tables import CsvOptions
+    from fastai_memsafe.text.sources.documents import Columns
+    from fastai_memsafe.text.sources.formats import CsvOptions
+    from fastai_memsafe.text.sources.kinds import FileSource, FolderSource
 
     if len(args.sources) == 1 and os.path.isdir(args.sources[0]):
         _refuse(args, "text_col label_col valid_col format delimiter no_header no_quotes", "the source is a folder")
@@ -88,7 +88,7 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
     from fastai.text.core import SentencePieceTokenizer, SpacyTokenizer
 
     from fastai_memsafe.text.coder import Coder, no_tokenizer
-    from fastai_memsafe.text.store import TokenStore
+    from fastai_memsafe.text.store.token_store import TokenStore
 
     if args.vocab_from:
         _refuse(args, "tokenizer lang min_freq max_vocab", "--vocab-from decides that")
@@ -109,7 +109,7 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
 
 
 def _tokenize(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store_options import StoreOptions
+    from fastai_memsafe.text.store.options import StoreOptions
 
     options = StoreOptions.take_from({name: value for name, value in vars(args).items() if value is not None})
     source = _source(args, options.reader())
@@ -119,7 +119,7 @@ def _tokenize(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store import TokenStore
+    from fastai_memsafe.text.store.token_store import TokenStore
 
     store = TokenStore(args.store)
     facts = {

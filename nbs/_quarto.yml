@@ -33,12 +33,16 @@ website:
       - section: Source
         contents:
           - section: Text
-            contents: api/text/*
+            contents: api/text/**
           - section: Predictions
-            contents: api/preds/*
+            contents: api/preds/**
           - section: Memory
-            contents: api/memory/*
-          - section: Shared
+            contents: api/memory/**
+          - section: Loading
+            contents: api/loading/*
+          - section: Base
+            contents: api/base/*
+          - section: Entry points
             contents: api/*.ipynb
 
 metadata-files: [nbdev.yml]

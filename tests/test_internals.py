@@ -8,7 +8,7 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.torch_core import TensorBase
 
-from fastai_memsafe import internals
+from fastai_memsafe.base import internals
 
 
 def test_worker_settings_take_effect():

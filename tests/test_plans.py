@@ -7,10 +7,10 @@ from fastcore.basics import Inf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_memsafe.batches import run_plan
-from fastai_memsafe.internals import worker_settings
-from fastai_memsafe.plans import Lane, plan_epoch, why_unplannable
-from fastai_memsafe.ranks import Share
+from fastai_memsafe.base.internals import worker_settings
+from fastai_memsafe.base.ranks import Share
+from fastai_memsafe.loading.batches import run_plan
+from fastai_memsafe.loading.plan import Lane, plan_epoch, why_unplannable
 
 
 def loader(n, skip=(), **options):

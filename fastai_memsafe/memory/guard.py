@@ -22,15 +22,15 @@ from fastcore.foundation import L
 from matplotlib.figure import Figure
 from torch.nn.parallel import DistributedDataParallel
 
-from .chart import draw
-from .history import History, Pass, Sample, check_log
-from .limits import Machine
-from .outcomes import face, review_epoch
-from .report import make_report
-from .run import LoaderState, Options, Run
+from ..base.limits import Machine
+from ..base.ranks import WHOLE, current_share
+from ..base.sizes import MB, parse_size
+from .epoch_end import face, review_epoch
+from .explain.chart import draw
+from .explain.history import History, Pass, Sample, check_log
+from .explain.report import make_report
+from .fit_state import LoaderState, Options, Run
 from .supervisor import Supervisor
-from ..ranks import WHOLE, current_share
-from ..sizes import MB, parse_size
 
 # %% ../../nbs/api/memory/guard.ipynb #4de3fad4
 class _StandIn:

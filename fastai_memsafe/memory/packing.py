@@ -21,8 +21,8 @@ from fastai.data.core import DataLoaders, Datasets
 from fastai.data.load import DataLoader
 from fastcore.foundation import L
 
-from .monitor import free_memory
-from .packed import Buffer, PackedColumn, PackedList, is_immutable
+from .measure.monitor import free_memory
+from .packed_items import Buffer, PackedColumn, PackedList, is_immutable
 
 # %% ../../nbs/api/memory/packing.ipynb #7ac47021
 def _holders(dataset: Any) -> Iterator[tuple[Any, str]]:

@@ -11,9 +11,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .limits import Budget, Limit
-from .probe import Reading
-from ..sizes import GB, format_size
+from ..base.limits import Budget, Limit
+from ..base.sizes import GB, format_size
+from .measure.processes import Reading
 
 # %% ../../nbs/api/memory/policy.ipynb #ca0e6362
 SHED_AT = 0.9  # The share of the limit at which workers are restarted or shed

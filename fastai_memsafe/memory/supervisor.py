@@ -11,12 +11,17 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from .feeds import Feed, PlannedFeed
-from .history import Sample
-from .limits import Budget, Limit
-from .loaders import get_prefetch, get_workers, set_workers
-from .monitor import Monitor, free_memory
+from ..base.limits import Budget, Limit
+from ..base.sizes import format_size
+from ..loading.adapters import get_prefetch, get_workers, set_workers
+from ..loading.epoch import Feed, PlannedFeed
+from ..loading.workers import WorkerLost
+from .explain.history import Sample
+from .fit_state import LoaderState, Run
+from .measure.monitor import Monitor, free_memory
+from .measure.processes import Reading
 from .packing import loose_items
+from .pass_stats import Tally
 from fastai_memsafe.memory.policy import (
     SHED_AT,
     Bounds,
@@ -28,11 +33,6 @@ from fastai_memsafe.memory.policy import (
     under_pressure,
     worth_a_trial,
 )
-from .probe import Reading
-from .run import LoaderState, Run
-from .tally import Tally
-from .workers import WorkerLost
-from ..sizes import format_size
 
 # %% ../../nbs/api/memory/supervisor.ipynb #62500eb5
 class Supervisor:

@@ -17,8 +17,8 @@ from fastai.torch_core import find_bs, to_detach
 from fastcore.basics import detuplify, getcallable
 from torch import Tensor
 
-from .feeds import UNKNOWN_POSITIONS, Fed
-from .nests import leaves, map_leaves
+from ..base.nests import leaves, map_leaves
+from ..loading.iterables import UNKNOWN_POSITIONS, Fed
 
 # %% ../../nbs/api/preds/batch.ipynb #8c0a2990
 def map_tensors(fn: Callable[[Tensor], Any], nest: Any) -> Any:

@@ -21,11 +21,11 @@ from fastcore.foundation import L
 from sklearn.metrics import classification_report
 from torch import Tensor
 
-import fastai_memsafe.preds.stream  # noqa: F401
-from ..batches import finish_batch
-from ..plans import Batch
+import fastai_memsafe.preds.get_preds  # noqa: F401
+from ..loading.batches import finish_batch
+from ..loading.iterables import whole_loader
+from ..loading.plan import Batch
 from .batch import PredBatch, map_tensors
-from .feeds import whole_loader
 from .reducers import ConfusionCounts, Fold, NotSingleLabelError
 
 # %% ../../nbs/api/preds/interpret.ipynb #c514f7ab

@@ -17,9 +17,9 @@ from typing import Any
 import cloudpickle
 from fastcore.basics import getcallable
 
+from ..loading.identity import describe, digest, items_digest, weights_digest
+from ..loading.iterables import UNKNOWN_POSITIONS, Feed, StreamFeed
 from .batch import PredBatch
-from .feeds import UNKNOWN_POSITIONS, Feed, StreamFeed
-from .identity import describe, digest, items_digest, weights_digest
 from .loop import Loop, is_stateful
 from .reducers import Reducer
 

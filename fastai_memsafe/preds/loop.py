@@ -26,9 +26,9 @@ from fastcore.imports import noop
 from fastprogress.fastprogress import progress_bar
 from torch import Tensor, nn
 
+from ..base.ranks import Team
+from ..loading.iterables import Fed, Feed
 from .batch import PredBatch, Step, detach_locally, map_tensors
-from .feeds import Fed, Feed
-from .team import Team
 
 # %% ../../nbs/api/preds/loop.ipynb #b2cbe96b
 class _Tap(Callback):

@@ -18,8 +18,8 @@ from fastai.metrics import AccumMetric, CorpusBLEUMetric, Dice, DiceMulti
 from fastcore.basics import camel2snake, detuplify, getcallable
 from torch import Tensor, nn
 
+from ..base.nests import leaves
 from .batch import PredBatch, class_axis
-from .nests import leaves
 from .reducers import Reducer
 
 # %% ../../nbs/api/preds/metrics.ipynb #b42b1acc

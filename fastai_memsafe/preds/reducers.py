@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..loading.identity import digest
 from .batch import PredBatch, class_axis
-from .identity import digest
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc
 class Reducer:

@@ -17,13 +17,13 @@ from fastai.learner import Learner
 from fastcore.basics import getcallable, patch
 from torch import Tensor
 
+from ..base.ranks import form_team
+from ..loading.iterables import open_feed, whole_loader
 from .batch import PredBatch, Step
-from .feeds import open_feed, whole_loader
+from .get_preds import run_job
 from .job import ALL_DONE, Job
 from .loop import Loop
-from .spool import Spool, check_temp_space, expected_bytes
-from .stream import run_job
-from .team import form_team
+from .outputs.scratch import Spool, check_temp_space, expected_bytes
 
 # %% ../../nbs/api/preds/tta.ipynb #48ab51a6
 _TINY = torch.finfo(torch.float32).tiny

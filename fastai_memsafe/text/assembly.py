@@ -18,8 +18,8 @@ from .coder import Coder
 from .datasets import StoredDataset, Task
 from .lm import LazyLMDataLoader
 from .loader import LOADER_OPTIONS, refuse_unknown
-from .splits import Split
-from .store import TokenStore
+from .sampling.splits import Split
+from .store.token_store import TokenStore
 from .targets import Labels, Targets, choose_block
 
 # %% ../../nbs/api/text/assembly.ipynb #37637434

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from fastai.text.data import SortedDL
 
-from ..plans import StockPlan
-from ..ranks import Share
-from .labels import BLOCK
+from ..base.ranks import Share
+from ..loading.plan import StockPlan
+from .distributed import shard_under_distrib_ctx
 from .loader import LazyLoader
-from .permutation import Permutation
-from .sharding import shard_under_distrib_ctx
-from .stream import Corpus
+from .sampling.shuffle import Permutation
+from .sampling.stream import Corpus
+from .store.json_column import BLOCK
 
 # %% ../../nbs/api/text/classifier.ipynb #0dd9578f
 def longest_first(corpus: Corpus) -> np.ndarray:

@@ -16,8 +16,8 @@ from fastai.text.data import Numericalize
 from fastcore.basics import compose, defaults
 from fastcore.foundation import L
 
-from .store import TokenStore
-from .tokenizers import Encoder, make_encoder, restore_encoder
+from .store.token_store import TokenStore
+from .tokenizers.encoders import Encoder, make_encoder, restore_encoder
 
 # %% ../../nbs/api/text/coder.ipynb #eedacb29
 def no_tokenizer(texts: Iterable[str]) -> NoReturn:

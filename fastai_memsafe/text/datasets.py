@@ -18,8 +18,8 @@ from fastai.text.data import TensorText
 from fastcore.foundation import L
 
 from .coder import Coder
-from .selections import Everything, Listed, Selection
-from .store import Origin, TokenStore
+from .sampling.selections import Everything, Listed, Selection
+from .store.token_store import Origin, TokenStore
 from .targets import Labels, Targets
 
 # %% ../../nbs/api/text/datasets.ipynb #1b0aa2bf

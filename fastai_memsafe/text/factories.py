@@ -20,17 +20,24 @@ from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
 from .assembly import Assembly
-from .build import as_vocab
 from .coder import Coder, encoder_for
 from .datasets import StoredDataset
-from .documents import Columns
-from .new_texts import make_test_set
-from .selections import Listed
-from .sources import FileSource, FolderSource, FrameSource
-from .splits import Split, check_valid_pct, folder_split, listed_files, random_split, splitter_split
-from .store import TokenStore
-from .store_options import StoreOptions
-from .tables import CsvOptions
+from .sampling.selections import Listed
+from fastai_memsafe.text.sampling.splits import (
+    Split,
+    check_valid_pct,
+    folder_split,
+    listed_files,
+    random_split,
+    splitter_split,
+)
+from .sources.documents import Columns
+from .sources.formats import CsvOptions
+from .sources.kinds import FileSource, FolderSource, FrameSource
+from .store.build import as_vocab
+from .store.options import StoreOptions
+from .store.token_store import TokenStore
+from .test_sets import make_test_set
 
 # %% ../../nbs/api/text/factories.ipynb #7d4763ea
 def _split(

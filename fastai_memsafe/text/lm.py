@@ -13,15 +13,15 @@ import numpy as np
 from fastai.data.transforms import ToTensor
 from fastai.text.data import LMDataLoader
 
-from ..plans import Windows, has_own
-from ..ranks import Share
-from .labels import blocks
-from .lens import document_at
+from ..base.ranks import Share
+from ..loading.plan import Windows, has_own
+from .distributed import shard_under_distrib_ctx
 from .loader import LazyLoader
-from .permutation import Permutation
-from .sharding import shard_under_distrib_ctx
-from .stream import Stream
-from .windows import WindowPlan
+from .sampling.lengths import document_at
+from .sampling.shuffle import Permutation
+from .sampling.stream import Stream
+from .sampling.windows import WindowPlan
+from .store.json_column import blocks
 
 # %% ../../nbs/api/text/lm.ipynb #0a4c4d59
 class LazyLMDataLoader(LazyLoader, LMDataLoader):

@@ -12,14 +12,14 @@ from typing import Any, Self
 
 from fastai.data.core import TfmdDL
 
-from ..batches import run_plan
-from ..plans import Plan, plan_epoch
-from ..ranks import Share
-from .corpora import corpus_of
+from ..base.ranks import Share
+from ..loading.batches import run_plan
+from ..loading.plan import Plan, plan_epoch
 from .datasets import StoredDataset, TextDataset
-from .new_texts import make_test_set
-from .store import TokenStore
-from .stream import Corpus
+from .sampling.corpus import corpus_of
+from .sampling.stream import Corpus
+from .store.token_store import TokenStore
+from .test_sets import make_test_set
 
 # %% ../../nbs/api/text/loader.ipynb #698e43a4
 TRANSFORMS = ("after_item", "before_batch", "after_batch")

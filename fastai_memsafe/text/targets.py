@@ -22,9 +22,9 @@ from fastai.data.transforms import Categorize, MultiCategorize, OneHotEncode, Re
 from fastcore.basics import listify
 from fasttransform import compose_tfms
 
-from .documents import plain_value
-from .selections import Selection
-from .store import TokenStore
+from .sampling.selections import Selection
+from .sources.documents import plain_value
+from .store.token_store import TokenStore
 
 # %% ../../nbs/api/text/targets.ipynb #0d8f6141
 _MAYBE_EMPTY = re.compile(rb"""null|None|nan|["']\s*["']""")

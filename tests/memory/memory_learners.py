@@ -14,10 +14,10 @@ from fastai.torch_core import set_seed
 from torch import nn
 from torch.utils.data import get_worker_info
 
-from fastai_memsafe.memory.monitor import free_memory
+from fastai_memsafe.base.sizes import MB
+from fastai_memsafe.memory.measure.monitor import free_memory
+from fastai_memsafe.memory.measure.processes import make_probe
 from fastai_memsafe.memory.policy import SHED_AT
-from fastai_memsafe.memory.probe import make_probe
-from fastai_memsafe.sizes import MB
 
 
 class Numbers:

@@ -18,10 +18,10 @@ from fastai.text.all import Callback, CrossEntropyLossFlat, DataLoaders, Learner
 from memory_learners import InWorker, Numbers, Seen, die, make_learner, write_tree
 from torch import nn
 
-import fastai_memsafe.memory.run
+import fastai_memsafe.memory.fit_state
+from fastai_memsafe.base.limits import Machine
+from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.limits import Machine
-from fastai_memsafe.memory.outcomes import MemoryBudgetError
 from fastai_memsafe.text.lm import LazyLMDataLoader
 
 
@@ -74,7 +74,7 @@ def scenarios(folder, last):
     results["given limit"] = fit(numbers(folder / "given", MemoryGuard("10MB" if last else None)))
     if last:
         root = write_tree(folder / "machine", {"proc/meminfo": "MemTotal: 8000000 kB\nMemAvailable: 1000 kB\n"})
-        fastai_memsafe.memory.run.Machine = partial(Machine, root)
+        fastai_memsafe.memory.fit_state.Machine = partial(Machine, root)
     results["inferred limit"] = fit(numbers(folder / "inferred", MemoryGuard()))
     return results
 

@@ -21,8 +21,8 @@ from fastai.learner import load_learner
 from fastai.metrics import mae
 from memory_learners import Numbers, assert_same_fit, make_learner
 
+from fastai_memsafe.memory.explain.history import LOG_COLUMNS
 from fastai_memsafe.memory.guard import COLUMNS, MemoryGuard
-from fastai_memsafe.memory.history import LOG_COLUMNS
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])

@@ -21,11 +21,11 @@ from torch import nn
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
-from fastai_memsafe.memory.feeds import PlannedFeed
+from fastai_memsafe.base.sizes import MB
+from fastai_memsafe.loading.adapters import get_workers, why_fixed
+from fastai_memsafe.loading.epoch import PlannedFeed
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.loaders import get_workers, why_fixed
 from fastai_memsafe.memory.packing import pack_items
-from fastai_memsafe.sizes import MB
 from fastai_memsafe.text.lm import LazyLMDataLoader
 
 

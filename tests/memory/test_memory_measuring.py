@@ -13,10 +13,10 @@ import pytest
 import torch
 from memory_learners import ballast, write_tree
 
-from fastai_memsafe.memory.limits import Limit, Machine
-from fastai_memsafe.memory.probe import LinuxProbe, Probe, Reading, make_probe
-from fastai_memsafe.memory.workers import Worker
-from fastai_memsafe.sizes import GB, KB, MB
+from fastai_memsafe.base.limits import Limit, Machine
+from fastai_memsafe.base.sizes import GB, KB, MB
+from fastai_memsafe.loading.workers import Worker
+from fastai_memsafe.memory.measure.processes import LinuxProbe, Probe, Reading, make_probe
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 HOST = {"proc/meminfo": f"MemTotal: {64 * GB // KB} kB\nMemAvailable: {40 * GB // KB} kB\n"}

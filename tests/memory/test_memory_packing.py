@@ -31,10 +31,10 @@ from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
+from fastai_memsafe.base.sizes import MB
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.packed import PackedList
+from fastai_memsafe.memory.packed_items import PackedList
 from fastai_memsafe.memory.packing import loose_items, pack_items
-from fastai_memsafe.sizes import MB
 
 Row = namedtuple("Row", "file label")
 paths = st.text("ab./ \\é\udc80", max_size=8).map(Path)

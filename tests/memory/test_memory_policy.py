@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_memsafe.memory.limits import Budget, Limit
+from fastai_memsafe.base.limits import Budget, Limit
+from fastai_memsafe.base.sizes import GB, MB
+from fastai_memsafe.memory.measure.processes import Reading
 from fastai_memsafe.memory.policy import (
     Bounds,
     Cost,
@@ -15,8 +17,6 @@ from fastai_memsafe.memory.policy import (
     under_pressure,
     worth_a_trial,
 )
-from fastai_memsafe.memory.probe import Reading
-from fastai_memsafe.sizes import GB, MB
 
 LIMIT = Limit(10 * GB, "given")
 ROOMY = Budget(Limit(1000 * GB, "machine"))

@@ -26,11 +26,11 @@ from memory_learners import (
     write_tree,
 )
 
+from fastai_memsafe.base.limits import Machine
+from fastai_memsafe.base.sizes import GB, MB
+from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.limits import Machine
-from fastai_memsafe.memory.outcomes import MemoryBudgetError
-from fastai_memsafe.memory.probe import make_probe
-from fastai_memsafe.sizes import GB, MB
+from fastai_memsafe.memory.measure.processes import make_probe
 
 
 class Slow(Callback):
@@ -222,7 +222,7 @@ def test_a_stopped_lr_find_saves_the_weights_from_before_it(tmp_path):
 
 
 def use_machine(monkeypatch, root, files):
-    monkeypatch.setattr("fastai_memsafe.memory.run.Machine", partial(Machine, write_tree(root, files)))
+    monkeypatch.setattr("fastai_memsafe.memory.fit_state.Machine", partial(Machine, write_tree(root, files)))
 
 
 def test_an_inferred_limit_sheds_saves_and_warns_but_never_stops(tmp_path, monkeypatch):

@@ -14,12 +14,12 @@ from fastai.callback.core import Callback
 from fastai.metrics import AccumMetric
 from memory_learners import ballast, limit_with_room, make_learner, notes
 
+from fastai_memsafe.base.sizes import MB
+from fastai_memsafe.memory.epoch_end import MemoryBudgetError
+from fastai_memsafe.memory.explain.history import EpochEnd
+from fastai_memsafe.memory.explain.report import describe_speed, forecast
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.history import EpochEnd
-from fastai_memsafe.memory.outcomes import MemoryBudgetError
 from fastai_memsafe.memory.policy import Timing
-from fastai_memsafe.memory.report import describe_speed, forecast
-from fastai_memsafe.sizes import MB
 
 
 def report_of(learn):

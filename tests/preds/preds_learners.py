@@ -28,7 +28,7 @@ from fastai.torch_core import set_seed
 from fastai.vision.all import Callback, DynamicUnet, ImageBlock, MaskBlock
 from torch import nn
 
-from fastai_memsafe.preds.nests import leaves
+from fastai_memsafe.base.nests import leaves
 from fastai_memsafe.text.factories import LazyTextDataLoaders
 
 TINY_LSTM = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}

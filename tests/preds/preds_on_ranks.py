@@ -22,13 +22,13 @@ from torch.utils.data import DataLoader as TorchLoader
 from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
 
 import fastai_memsafe.preds.tta  # noqa: F401
-from fastai_memsafe.preds.disk import ToDisk
-from fastai_memsafe.preds.gather import TopK
+from fastai_memsafe.base.nests import map_leaves
+from fastai_memsafe.base.ranks import all_gather, current_share
 from fastai_memsafe.preds.interpret import StreamedInterpretation
 from fastai_memsafe.preds.metrics import ReduceMetrics
-from fastai_memsafe.preds.nests import map_leaves
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_tensors import TopK
 from fastai_memsafe.preds.reducers import ConfusionCounts, Fold, Reducer, TopLosses
-from fastai_memsafe.ranks import all_gather, current_share
 
 FIELDS = ("inputs", "preds", "targs", "losses")
 

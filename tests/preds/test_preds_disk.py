@@ -31,11 +31,12 @@ from sklearn.neighbors import NearestNeighbors
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import Subset, TensorDataset
 
-import fastai_memsafe.preds.stream  # noqa: F401
-from fastai_memsafe.folders import ResultFolder, in_ram
-from fastai_memsafe.preds.disk import ToDisk
+import fastai_memsafe.preds.get_preds  # noqa: F401
+from fastai_memsafe.base.files import in_ram
+from fastai_memsafe.base.folders import ResultFolder
+from fastai_memsafe.preds.outputs.load import load_preds
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
 from fastai_memsafe.preds.reducers import ConfusionCounts
-from fastai_memsafe.preds.saved import load_preds
 
 FIELDS = ("inputs", "preds", "targs", "losses")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "preds_v1"

@@ -14,8 +14,8 @@ from preds_learners import KINDS, Batches, assert_same, language_model, points, 
 from torch import nn
 
 import fastai_memsafe.preds.tta  # noqa: F401
-from fastai_memsafe.preds.disk import ToDisk
-from fastai_memsafe.preds.gather import TopK
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_tensors import TopK
 from fastai_memsafe.preds.reducers import ConfusionCounts, TopLosses
 
 CEILING_MB = 64

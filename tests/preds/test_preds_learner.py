@@ -17,8 +17,8 @@ from fastai.metrics import F1Score
 from preds_learners import Batches, Points, assert_same, language_model, points, points_dl, throw
 from torch.utils.data import DataLoader as TorchLoader
 
-import fastai_memsafe.preds.stream  # noqa: F401
-from fastai_memsafe.preds.disk import ToDisk
+import fastai_memsafe.preds.get_preds  # noqa: F401
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
 from fastai_memsafe.preds.reducers import Fold
 
 

@@ -28,10 +28,10 @@ from torch import nn
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
-import fastai_memsafe.preds.stream  # noqa: F401
-from fastai_memsafe.preds.disk import ToDisk
-from fastai_memsafe.preds.gather import TopK
+import fastai_memsafe.preds.get_preds  # noqa: F401
 from fastai_memsafe.preds.metrics import ReduceMetrics
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_tensors import TopK
 from fastai_memsafe.preds.reducers import ConfusionCounts, Fold, TopLosses
 
 

@@ -8,8 +8,8 @@ import preds_on_ranks as on_ranks
 import pytest
 from preds_learners import Batches, assert_same, points, throw
 
-from fastai_memsafe.preds.disk import ToDisk
-from fastai_memsafe.preds.saved import load_preds
+from fastai_memsafe.preds.outputs.load import load_preds
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
 
 
 def launch(scenario, world, folder):

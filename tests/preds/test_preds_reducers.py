@@ -22,10 +22,10 @@ from torchmetrics.classification import (
     MultilabelF1Score,
 )
 
-import fastai_memsafe.preds.stream  # noqa: F401
-from fastai_memsafe.preds.disk import ToDisk
-from fastai_memsafe.preds.gather import TopK
+import fastai_memsafe.preds.get_preds  # noqa: F401
 from fastai_memsafe.preds.metrics import ReduceMetrics, TorchMetric
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_tensors import TopK
 from fastai_memsafe.preds.reducers import ConfusionCounts, Fold, TopLosses
 
 

@@ -8,8 +8,8 @@ from fastai.vision.all import IntToFloatTensor, RandomResizedCrop, ToTensor, aug
 from preds_learners import Batches, assert_same, multi_label, points, regression, throw, vision
 
 import fastai_memsafe.preds.tta  # noqa: F401
-from fastai_memsafe.preds.disk import ToDisk
 from fastai_memsafe.preds.metrics import ReduceMetrics
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
 from fastai_memsafe.preds.reducers import ConfusionCounts
 
 

@@ -22,10 +22,11 @@ from hypothesis import strategies as st
 from text_samples import assert_same_batches, counting_docs, counting_store
 
 from fastai_memsafe.all import LazyLMDataLoader, compute_lens
-from fastai_memsafe.batches import run_plan
-from fastai_memsafe.plans import plan_epoch
-from fastai_memsafe.text import bulk_reads, corpora, reader, stream
-from fastai_memsafe.text.permutation import Permutation
+from fastai_memsafe.base import arrays, bulk_reads
+from fastai_memsafe.loading.batches import run_plan
+from fastai_memsafe.loading.plan import plan_epoch
+from fastai_memsafe.text.sampling import corpus, stream
+from fastai_memsafe.text.sampling.shuffle import Permutation
 
 LENS = np.random.RandomState(0).randint(1, 40, 200)
 some_lens = st.lists(st.integers(0, 30), min_size=1, max_size=25)
@@ -65,7 +66,7 @@ def test_unshuffled_batches_equal_stock(tmp_path_factory, lens, bs, seq_len, wor
     dataset = counting_store(tmp_path_factory.mktemp("store"), lens) if kind == "store" else docs
     with pytest.MonkeyPatch.context() as patch:  # so that small data meets what large data does
         patch.setattr(stream, "MAX_GROUPS", groups)
-        patch.setattr(corpora, "_READ_TOKENS", read_tokens)
+        patch.setattr(corpus, "_READ_TOKENS", read_tokens)
         ours = LazyLMDataLoader(dataset, lens, bs, seq_len, num_workers=workers)
         stock = LMDataLoader(docs, bs=bs, seq_len=seq_len)
         assert (len(ours), ours.n, ours.bl, ours.last_len) == (len(stock), stock.n, stock.bl, stock.last_len)
@@ -99,9 +100,9 @@ def test_permutations_are_permutations(n):
 @pytest.mark.parametrize("bulk", [True, False])
 def test_a_large_store_is_shuffled_whole(tmp_path, monkeypatch, bulk):
     monkeypatch.setattr(bulk_reads, "_SUPPORTED", bulk and bulk_reads._SUPPORTED)
-    monkeypatch.setattr(reader, "_KEPT_UP_TO", 0)
-    monkeypatch.setattr(reader, "_SLOW_READ", 0)  # as on a cold disk
-    monkeypatch.setattr(corpora, "_READ_TOKENS", 1000)
+    monkeypatch.setattr(arrays, "_KEPT_UP_TO", 0)
+    monkeypatch.setattr(arrays, "_SLOW_READ", 0)  # as on a cold disk
+    monkeypatch.setattr(corpus, "_READ_TOKENS", 1000)
     lens = np.random.RandomState(1).randint(1, 4, 70_000)  # past the size at which a shuffle is stored
     x, y = rows_of(LazyLMDataLoader(counting_store(tmp_path, lens), bs=7, seq_len=100, shuffle=True))
     flat = np.append(x.ravel(), y[-1, -1])

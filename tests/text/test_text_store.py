@@ -25,8 +25,9 @@ from hypothesis import strategies as st
 from text_samples import frame, paragraphs, store_bytes, words, write_folder
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
-from fastai_memsafe.text import build, spacy_splitter, vocab, writer
-from fastai_memsafe.text.tokenizers import make_encoder
+from fastai_memsafe.text.store import build, writer
+from fastai_memsafe.text.tokenizers import fast_spacy, vocab
+from fastai_memsafe.text.tokenizers.encoders import make_encoder
 
 TEXTS = paragraphs(300)
 SPACY = SpacyTokenizer()
@@ -38,7 +39,7 @@ def small_limits(monkeypatch):
     "So that these few texts go through every path that a large corpus does."
     monkeypatch.setattr(build, "CHUNK_SIZE", 3000)
     monkeypatch.setattr(vocab, "MAX_WORDS_IN_MEMORY", 300)
-    monkeypatch.setattr(spacy_splitter, "MAX_RUNS", 1500)
+    monkeypatch.setattr(fast_spacy, "MAX_RUNS", 1500)
     monkeypatch.setattr(writer, "_CHECKPOINT_SECONDS", 0)
 
 
