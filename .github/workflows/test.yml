@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"  # weekly, so that a new release of a dependency that breaks the install shows
 
 permissions:
   contents: read
