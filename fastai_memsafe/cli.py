@@ -9,13 +9,13 @@ __all__ = ['main']
 import argparse
 import csv
 import os
-import re
 import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from .base.errors import with_flags
 from .base.sizes import format_size
 
 # %% ../nbs/api/cli.ipynb #dbad1591
@@ -134,16 +134,7 @@ def _info(args: argparse.Namespace) -> None:
     }
     print("\n".join(f"{name:<16}{value}" for name, value in facts.items()))
 
-# %% ../nbs/api/cli.ipynb #a3f472ac
-def _as_flags(message: str) -> str:
-    message = message.replace("overwrite=True", "--overwrite").replace("quoting=csv.QUOTE_NONE", "--no-quotes")
-    message = message.replace("delimiter= and header=", "delimiter= and --no-header")
-    names = "encoding|errors|delimiter|format|text_col|label_col|valid_col|max_doc_size"
-    return re.sub(
-        rf"\b({names})=(?:'([\w-]*)')?", lambda m: f"--{m[1].replace('_', '-')} {m[2] or ''}".strip(), message
-    )
-
-
+# %% ../nbs/api/cli.ipynb #5ac0564f
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command, and return its exit status."
     args = _parser().parse_args(argv)
@@ -151,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (OSError, ValueError, LookupError, ImportError, RuntimeError) as error:
-        print(f"fastai-memsafe: {_as_flags(str(error))}", file=sys.stderr)
+        print(f"fastai-memsafe: {with_flags(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nfastai-memsafe: stopped. The same command carries on from here.", file=sys.stderr)

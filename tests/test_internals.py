@@ -1,9 +1,9 @@
 """One test for each private name of fastai and torch that we use, so that a release which moves one fails by name."""
 
-import pickle
+import random
 from types import SimpleNamespace
 
-import pytest
+import numpy as np
 import torch
 from fastai.data.load import DataLoader
 from fastai.torch_core import TensorBase
@@ -22,18 +22,18 @@ def test_worker_settings_take_effect():
 def test_declare_worker_shows_in_get_worker_info(monkeypatch):
     monkeypatch.setattr(internals.worker, "_worker_info", None)  # and puts it back afterwards
     dl = DataLoader(range(4), bs=2)
-    internals.declare_worker(dl, number=1, n_workers=3, seed=7)
+    internals.declare_worker(internals.worker_settings(dl), number=1, n_workers=3, seed=7)
     info = torch.utils.data.get_worker_info()
     assert (info.id, info.num_workers, info.seed, info.dataset.d) == (1, 3, 7, dl)
 
 
-def test_capture_error_keeps_the_type_and_the_traceback():
-    try:
-        {}["missing"]
-    except KeyError:
-        captured = pickle.loads(pickle.dumps(internals.capture_error("in a worker")))
-    with pytest.raises(KeyError, match=r"(?s)in a worker.*test_capture_error.*missing"):
-        captured.reraise()
+def test_seed_torch_worker_seeds_as_torch_does():
+    def draws(_):
+        return torch.utils.data.get_worker_info().seed, [random.random(), np.random.rand(), torch.rand(1).item()]
+
+    seed, expected = list(torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=draws))[1]
+    internals.seed_torch_worker(seed - 1, 1)
+    assert [random.random(), np.random.rand(), torch.rand(1).item()] == expected
 
 
 def test_pinned_reaches_every_tensor(monkeypatch):

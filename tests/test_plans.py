@@ -1,6 +1,7 @@
 """Plans against stock fastai's own iteration."""
 
 import pytest
+import torch
 from fastai.data.load import DataLoader, SkipItemException
 from fastai.torch_core import set_seed
 from fastcore.basics import Inf
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 
 from fastai_memsafe.base.internals import worker_settings
 from fastai_memsafe.base.ranks import Share
-from fastai_memsafe.loading.batches import run_plan
-from fastai_memsafe.loading.plan import Lane, plan_epoch, why_unplannable
+from fastai_memsafe.loading.adapters import adapt, plan_for
+from fastai_memsafe.loading.epoch import Epoch
+from fastai_memsafe.loading.plan import Assignment
 
 
 def loader(n, skip=(), **options):
@@ -35,23 +37,23 @@ def as_lists(batches):
     drop_last=st.booleans(),
 )
 @settings(max_examples=200, deadline=None, derandomize=True)
-def test_a_lane_gives_a_stock_workers_batches_from_any_point(n, bs, workers, skip, drop_last):
-    plan = plan_epoch(loader(n, skip, bs=bs, shuffle=True, drop_last=drop_last))
+def test_an_assignment_gives_a_stock_workers_batches_from_any_point(n, bs, workers, skip, drop_last):
+    plan = plan_for(loader(n, skip, bs=bs, shuffle=True, drop_last=drop_last))
     for worker in range(workers):
         stock = loader(n, skip, bs=bs, shuffle=True, drop_last=drop_last)
         stock.num_workers, stock.offs = workers, worker  # as in that worker
         expected = as_lists(stock)
-        steps = list(plan.follow(Lane(range(worker, len(plan), workers))))
+        steps = list(plan.read_full(Assignment(range(worker, plan.n_batches, workers))))
         assert as_lists(batch.data for batch, _ in steps) == as_lists(batch.idxs for batch, _ in steps) == expected
         for done, (_, rest) in enumerate(steps, 1):
-            assert as_lists(batch.data for batch, _ in plan.follow(rest)) == expected[done:]
+            assert as_lists(batch.data for batch, _ in plan.read_full(rest)) == expected[done:]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_reading_leaves_a_batch_short_and_names_what_was_skipped(workers):
     dl = loader(6, {1, 2, 3}, bs=2)
     worker_settings(dl).num_workers = workers
-    batches = list(run_plan(dl, plan_epoch(dl)))
+    batches = list(Epoch(plan_for(dl)))
     assert as_lists(batch.idxs for batch in batches) == [[0], [], [4, 5]]
     assert as_lists(batch.skipped for batch in batches) == [[1], [2, 3], []]
     assert batches[1].data is None
@@ -67,21 +69,22 @@ def test_reading_leaves_a_batch_short_and_names_what_was_skipped(workers):
 )
 def test_a_loaders_own_order_is_kept_whole(dataset, idxs):
     dl = DataLoader(dataset, bs=2, get_idxs=lambda: idxs)
-    assert as_lists(batch.data for batch in run_plan(dl, plan_epoch(dl))) == as_lists(dl)
+    assert as_lists(batch.data for batch in Epoch(plan_for(dl))) == as_lists(dl)
 
 
 def test_an_endless_order_ends_with_the_dataset():
-    assert plan_epoch(loader(5, bs=2, get_idxs=lambda: Inf.zeros)).order.tolist() == [0] * 5
+    assert plan_for(loader(5, bs=2, get_idxs=lambda: Inf.zeros)).order.tolist() == [0] * 5
 
 
-def test_a_ranks_share_cannot_be_refilled():
-    with pytest.raises(ValueError, match="whole epoch"):
-        next(plan_epoch(loader(8, bs=2), Share(0, 2)).follow(Lane(range(2))))
+@pytest.mark.parametrize("make", [DataLoader, torch.utils.data.DataLoader])
+def test_ranks_are_dealt_whole_batches(make):
+    dl = make(list(range(9)), batch_size=2)
+    parts = [as_lists(batch.data for batch in Epoch(plan_for(dl, Share(rank, 2)))) for rank in range(2)]
+    assert parts == [[[0, 1], [4, 5], [8]], [[2, 3], [6, 7]]]
 
 
-def test_loaders_with_their_own_iteration_are_refused():
-    assert why_unplannable(loader(4, bs=2)) is None
-    assert "own `sample`" in why_unplannable(loader(4, bs=2, sample=lambda: iter([0])))
-    assert "ready-made" in why_unplannable(loader(4))
-    with pytest.raises(TypeError, match="iterable"):
-        plan_epoch(DataLoader(iter([1]), bs=1))
+def test_loaders_with_their_own_iteration_are_read_from_the_start():
+    assert adapt(loader(4, bs=2)).unplannable is None
+    assert "own `sample`" in adapt(loader(4, bs=2, sample=lambda: iter([0]))).unplannable
+    assert "ready-made" in adapt(loader(4)).unplannable
+    assert not plan_for(DataLoader(iter([1]), bs=1)).seekable

@@ -14,13 +14,12 @@ import weakref
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
-from .bulk_reads import read_bulk
 from .sizes import MB
 
 # %% ../../nbs/api/base/arrays.ipynb #6f0aba87
@@ -93,7 +92,7 @@ def _seek_and_read(fd: int, size: int, offset: int) -> bytes:
 
 _pread = getattr(os, "pread", _seek_and_read)  # Windows has no `pread`, but no fork either
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
-_KEPT_UP_TO, _BULK_FROM = 16 * MB, 32
+_KEPT_UP_TO = 16 * MB
 _SLOW_READ = 12e-6  # seconds; a read from the page cache takes 1 to 3 millionths
 
 # %% ../../nbs/api/base/arrays.ipynb #8466d845
@@ -130,9 +129,7 @@ class ArrayReader:
         if self.cold:
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
                 os.posix_fadvise(self.fd, offset, size or 1, os.POSIX_FADV_WILLNEED)  # 0 would mean "to the end"
-        data: Any = read_bulk(self.fd, offsets, sizes) if len(sizes) >= _BULK_FROM else None
-        if data is None:
-            data = b"".join(map(_pread, repeat(self.fd), sizes.tolist(), offsets.tolist()))
+        data = b"".join(map(_pread, repeat(self.fd), sizes.tolist(), offsets.tolist()))
         self.cold = _CAN_ADVISE and time.perf_counter() - began > len(sizes) * _SLOW_READ / (2 if self.cold else 1)
         return self._values(data, int(sizes.sum()))
 
@@ -157,7 +154,7 @@ class ArrayReader:
     def _whole(self) -> np.ndarray:
         return self.read(0, len(self))
 
-    def _values(self, data: Any, expected: int) -> np.ndarray:
+    def _values(self, data: bytes, expected: int) -> np.ndarray:
         if len(data) != expected:
             raise OSError(f"{self.path} is truncated: a read gave {len(data):,} bytes of {expected:,}. Make it again.")
         return np.frombuffer(data, self.dtype)

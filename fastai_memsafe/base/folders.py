@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from .errors import Message
 from .files import read_json, write_json
 
 # %% ../../nbs/api/base/folders.ipynb #ad40993f
@@ -57,12 +58,14 @@ class ResultFolder:
         manifest = self.manifest()
         if manifest is None:
             state = "an unfinished" if self.work.exists() else "no"
-            raise FileNotFoundError(f"{self.path} holds {state} {self.kind}. {remedy}")
+            raise FileNotFoundError(Message(f"{self.path} holds {state} {self.kind}. ", remedy))
         for name, size in manifest["files"].items():
             file = self.path / name
             if not file.exists() or file.stat().st_size != size:
                 found = f"has {file.stat().st_size:,} bytes instead of {size:,}" if file.exists() else "is missing"
-                raise ValueError(f"The {self.kind} in {self.path} is truncated or damaged: {name} {found}. {remedy}")
+                raise ValueError(
+                    Message(f"The {self.kind} in {self.path} is truncated or damaged: {name} {found}. ", remedy)
+                )
         return manifest
 
     def foreign_files(self) -> set[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from fastai.learner import Learner
 
 from ..base.files import drafted
-from ..base.ranks import all_gather
+from ..loading.losses import UnloadableBatch
 from .explain.history import EpochEnd, Note, Pass
 from .explain.report import NOISE, describe_speed, find_causes, find_hoards, forecast
 from .fit_state import LoaderState, Run
@@ -71,12 +71,14 @@ def save_checkpoint(learn: Learner) -> Path:
 # %% ../../nbs/api/memory/epoch_end.ipynb #b05fce79
 def face(learn: Learner, run: Run, notes: list[Note]) -> None:
     "Save the model; then raise if one of the `notes` is a 'stop', and otherwise warn. All ranks call it together."
-    stops = [note for note in notes if note.kind == "stop"]
+    stops = [note for note in notes if note.kind != "overrun"]
     finder = getattr(learn, "lr_finder", None)  # its weights are spoilt on purpose, until it puts the old ones back
     if finder and stops:
         finder.after_fit()
     run.history.hoards = find_hoards(learn.metrics, learn.cbs)
     checkpoint, saved = _save_once(learn, run) if stops or not finder else (None, "")
+    if stops and stops[0].kind == "failure":
+        raise UnloadableBatch(f"The fit was stopped in epoch {learn.epoch}: {stops[0].text}\n{saved}")
     text = "\n".join([(stops or notes)[0].text, *find_causes(run.history), saved]).strip()
     if not stops:
         if run.share.rank == 0:
@@ -92,11 +94,12 @@ def face(learn: Learner, run: Run, notes: list[Note]) -> None:
 
 def _save_once(learn: Learner, run: Run) -> tuple[Path | None, str]:
     "Rank 0 saves, and the others wait for it: a launcher ends all ranks as soon as one fails."
-    outcome: tuple[Path | None, str] = None, ""
-    if run.share.rank == 0:
+
+    def save() -> tuple[Path | None, str]:
         try:
             path = save_checkpoint(learn)
-            outcome = path, f"The model was saved to {path}, and `learn.load({CHECKPOINT!r})` opens it."
         except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-            outcome = None, f"The model could not be saved ({error}), but `learn` still holds it."
-    return all_gather(outcome)[0] if run.share.world > 1 else outcome
+            return None, f"The model could not be saved ({error}), but `learn` still holds it."
+        return path, f"The model was saved to {path}, and `learn.load({CHECKPOINT!r})` opens it."
+
+    return run.ranks.lead(save)

@@ -15,11 +15,10 @@ import torch
 from fastcore.imports import IN_NOTEBOOK
 
 from ..base.limits import Limit, Machine
-from ..base.ranks import Share, all_gather, any_rank
+from ..base.ranks import RankGroup, Share
 from ..base.sizes import format_size
-from ..loading.adapters import fewest_possible, get_workers, why_fixed
-from ..loading.plan import why_unplannable
-from ..loading.workers import Made
+from ..loading.adapters import adapt
+from ..loading.loader_worker import Timed
 from .explain.history import History, Note, Sample
 from .measure.monitor import free_memory
 from .measure.processes import Reading, make_probe
@@ -42,25 +41,25 @@ class LoaderState:
     def __init__(
         self, dl: Any, options: Options, cores: float, ranks: int = 1, earlier: "LoaderState | None" = None
     ) -> None:
-        self.key, self.left = _identify(dl), get_workers(dl)  # `left` is the count that the guard left it with
+        self.key, self.left = _identify(dl), adapt(dl).workers  # `left` is the count that the guard left it with
         earlier = earlier if earlier and earlier.describes(dl) else None
         self.requested: int = earlier.requested if earlier else self.left
-        self.fixed: str | None = earlier.fixed if earlier else why_fixed(dl)
-        self.unplannable = why_unplannable(dl)
+        self.fixed: str | None = earlier.fixed if earlier else adapt(dl).fixed
+        self.unplannable = adapt(dl).unplannable
         # A loader's own code may wait for the other ranks, which a trial in a single one must not do.
         self.may_try = not self.fixed and (ranks == 1 or not self.unplannable)
         self.timing: Timing | None = earlier.timing if earlier else None
-        self.trial: Made | None = earlier.trial if earlier else None
+        self.trial: Timed | None = earlier.trial if earlier else None
         # Once workers were taken away, the user may well have cured the cause.
         self.cost: Cost | None = earlier.cost if earlier and self.left >= self.requested else None
         self.main_peak, self.fit = 0, -1
-        fewest = max(options.min_workers, min(fewest_possible(dl), self.left))
+        fewest = max(options.min_workers, min(1 if adapt(dl).timeout else 0, self.left))  # a time-out needs a worker
         most = max(self.requested, math.floor(cores), fewest) if self.requested or fewest else 0
         most = most if options.max_workers is None else max(options.max_workers, fewest)
         self.bounds = Bounds(self.left, self.left) if self.fixed else Bounds(fewest, most)
 
     def describes(self, dl: Any) -> bool:
-        return (self.key, self.left) == (_identify(dl), get_workers(dl))
+        return (self.key, self.left) == (_identify(dl), adapt(dl).workers)
 
     def caveat(self) -> str | None:
         "What the guard does not do for this loader, and why."
@@ -81,6 +80,7 @@ class Run:
 
     def __init__(self, number: int, options: Options, history: History, share: Share, device: torch.device) -> None:
         self.number, self.options, self.history, self.share, self.device = number, options, history, share, device
+        self.ranks = RankGroup(share)
         self.probe, self.machine = make_probe(), Machine()
         held = self.probe.read().main
         if options.adapt and held > self.machine.budget(held, options.limit).limit.size / 2:
@@ -116,46 +116,40 @@ class Run:
         else:
             self._news.append(self._signed(note))
 
-    def stop(self, at: Sample, text: str) -> None:
-        "End the fit on all ranks."
+    def stop(self, at: Sample, text: str, kind: str = "stop") -> None:
+        "End the fit on all ranks. The `kind` is 'failure' if memory is not the cause."
         self.stopping = True
-        self._post(Note(at, "stop", text))
+        self._post(Note(at, kind, text))
 
-    def give_up(self, at: Sample, peak: Reading, limit: Limit) -> None:
+    def give_up(self, at: Sample, peak: Reading, limit: Limit, detail: str = "") -> None:
         "`limit` cannot be held. Only one that we did not infer ourselves ends the fit."
         start = self.start or at
         main = f"The main process went from {format_size(start.main_mem)} to {format_size(peak.main)} in this fit"
         workers = f", and its child processes add {format_size(peak.workers)}" if peak.workers else ""
         used = format_size(peak.main + peak.workers)
-        text = f"memory reached {used} of {limit}, and no worker is left to shed. {main}{workers}."
+        text = f"memory reached {used} of {limit}, and no worker is left to shed. {main}{workers}.{detail}"
         if limit.source == "machine":
             self.overrun = True
             self._post(Note(at, "overrun", text))
         else:
             self.stop(at, text)
 
-    def confer(self, finished: bool = False) -> list[Note]:
-        "Every rank's 'stop' and 'overrun' notes. A rank that has `finished` its pass waits for the others."
-        while self.share.world > 1:
-            news, unfinished = any_rank(bool(self._news), not finished)
-            grave = self._share_news() if news else []
-            if grave or not (finished and unfinished):
+    def poll(self, finished: bool = False) -> list[Note]:
+        "Every rank's notes that call for saving the model. A rank that has `finished` its pass waits for the others."
+        while True:
+            mine, self._news = self._news, []
+            news, all_finished = self.ranks.poll(mine or None, finished)
+            grave = [note for rank, notes in enumerate(news) for note in notes or () if self._take_in(rank, note)]
+            if grave or all_finished or not finished:
                 return grave
-        news_here, self._news = self._news, []
-        return news_here
 
-    def _share_news(self) -> list[Note]:
-        mine, self._news = self._news, []
-        grave = []
-        for rank, notes in enumerate(all_gather(mine)):
-            for note in notes:
-                if self.share.rank == 0 < rank:
-                    self.history.note(note)
-                if note.kind in ("stop", "overrun"):
-                    grave.append(note)
-                elif self.share.rank == 0:
-                    _say(note)
-        return grave
+    def _take_in(self, rank: int, note: Note) -> bool:
+        is_grave = note.kind in ("stop", "failure", "overrun")
+        if self.share.rank == 0 < rank:
+            self.history.note(note)
+            if not is_grave:
+                _say(note)
+        return is_grave
 
     def _post(self, note: Note) -> None:
         self.history.note(note)

@@ -195,10 +195,10 @@ class MemoryGuard(Callback):
         state = self._loaders[training] = run.state_of(dl, self._loaders.get(training))
         with closing(Supervisor(dl, run, state, self.learn.epoch, training).batches()) as batches:
             for batch in batches:
-                if grave := run.confer():
+                if grave := run.poll():
                     face(self.learn, run, grave)
                 yield batch
-        while grave := run.confer(finished=True):
+        while grave := run.poll(finished=True):
             face(self.learn, run, grave)
 
 

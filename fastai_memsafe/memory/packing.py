@@ -21,6 +21,7 @@ from fastai.data.core import DataLoaders, Datasets
 from fastai.data.load import DataLoader
 from fastcore.foundation import L
 
+from ..loading.plan import PlannedLoader
 from .measure.monitor import free_memory
 from .packed_items import Buffer, PackedColumn, PackedList, is_immutable
 
@@ -119,7 +120,7 @@ def pack_items(
         if not isinstance(dl, DataLoader | torch.utils.data.DataLoader):
             raise TypeError(f"`pack_items` takes a `DataLoaders` or a loader, but got a {type(dl).__name__}.")
         _pack_loader(dl)
-        if isinstance(dl, DataLoader) and "get_idxs" not in vars(dl) and not hasattr(type(dl), "plan_epoch"):
+        if isinstance(dl, DataLoader) and "get_idxs" not in vars(dl) and not isinstance(dl, PlannedLoader):
             dl.get_idxs = MethodType(get_idxs, dl)
     if left := max(map(loose_items, loaders), default=0):
         warnings.warn(

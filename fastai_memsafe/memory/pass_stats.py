@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..base.limits import Budget, queued_time
-from ..loading.epoch import Feed
-from ..loading.workers import Made
+from ..loading.epoch import Stats
+from ..loading.loader_worker import Timed
 from .explain.history import Pass, Sample
 from .fit_state import Run
 from .measure.processes import Reading, gpu_bytes
@@ -80,34 +80,34 @@ class Tally:
             self._waited, self._waiting_since = self._waited + self.waiting_for(), None
 
     @contextmanager
-    def fetching(self, feed: Feed) -> Iterator[None]:
-        "Time the taking of one batch from `feed`."
-        self._waiting_since, before, receiving = time.perf_counter(), feed.waited, feed.receiving
+    def fetching(self, stats: Stats) -> Iterator[None]:
+        "Time the taking of one batch from the epoch that has these `stats`."
+        self._waiting_since, before, receiving = time.perf_counter(), stats.waited, stats.receiving
         try:
             yield
         finally:
-            self._waited, self._waiting_since = self._waited + feed.waited - before, None
+            self._waited, self._waiting_since = self._waited + stats.waited - before, None
         now, self.batches = time.perf_counter(), self.batches + 1
         if self._last_batch and self.batches > 2:
             self._steady_batches += 1
             self._steady_seconds += now - self._last_batch
-            self._steady_wait += max(0, feed.waited - before - (feed.receiving - receiving))
+            self._steady_wait += max(0, stats.waited - before - (stats.receiving - receiving))
         self._last_batch = now
 
-    def finish(self, feed: Feed, trial: Made | None, loose_items: int) -> Pass:
+    def finish(self, stats: Stats, trial: Timed | None, loose_items: int) -> Pass:
         "Record the pass."
         last, seconds = self.here(), time.perf_counter() - self._began
-        done = Pass(self.peak, last, self.main_peak, seconds, self._waited, self._timing(feed, trial), loose_items)
+        done = Pass(self.peak, last, self.main_peak, seconds, self._waited, self._timing(stats, trial), loose_items)
         self._record(last)
         self.run.history.passes.append(done)
         return done
 
-    def _timing(self, feed: Feed, trial: Made | None) -> Timing | None:
+    def _timing(self, stats: Stats, trial: Timed | None) -> Timing | None:
         if not self._steady_batches:
             return None
         period, wait = self._steady_seconds / self._steady_batches, self._steady_wait / self._steady_batches
-        if feed.made:
-            load, load_cpu = feed.load / feed.made, feed.load_cpu / feed.made
+        if stats.n_timed:
+            load, load_cpu = stats.load / stats.n_timed, stats.load_cpu / stats.n_timed
         elif trial and self.workers:
             load, load_cpu = trial.seconds, trial.cpu_seconds
         else:  # the most that it can have been

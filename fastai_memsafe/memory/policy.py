@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SHED_AT', 'STOP_AT', 'FILL', 'STARVED', 'MIN_BATCHES', 'Decision', 'Cost', 'Timing', 'Bounds', 'useful_workers',
-           'for_speed', 'for_room', 'worth_a_trial', 'before_pass', 'alarm_level', 'under_pressure', 'after_loss']
+           'for_speed', 'for_room', 'worth_a_trial', 'before_pass', 'alarm_level', 'under_pressure']
 
 # %% ../../nbs/api/memory/policy.ipynb #b4b8f45a
 import math
@@ -165,8 +165,11 @@ def under_pressure(
         return Decision(workers, f"{state}, and {format_size(freed)} could be freed")
     # One worker is restarted even if it lasts only briefly: without it, its leak would move into the main process.
     lasted = delivered >= (10 * workers if workers > max(1, bounds.fewest) else 2)
-    if workers and lasted and peak.workers - peak.copied - peak.queued > max(peak.copied, room / 2) and room > 0:
+    grown = room > 0 and peak.workers - peak.copied - peak.queued > max(peak.copied, room / 2)
+    if workers and lasted and grown:
         return Decision(workers, f"{state}, as they had grown to {format_size(peak.workers)}")
+    if workers == 1 and grown:  # the batch itself is too large, and in the main process it would end the job
+        return Decision(1, f"{state}, with {format_size(peak.workers)} in the worker", hopeless=repeated)
     if workers > bounds.fewest:
         fitting = int(FILL * room * workers // max(peak.workers, 1))
         fewer = max(min(fitting, workers - 1), bounds.fewest, 1 if workers > 1 and room > 0 else 0)
@@ -174,17 +177,3 @@ def under_pressure(
     # Freeing helps for a moment, but cannot hold a peak that comes back in every step.
     holds = main + peak.workers < STOP_AT * limit.size and not (repeated and (used > limit.size or not delivered))
     return Decision(workers, f"{state}, and {format_size(freed)} could be freed", hopeless=not holds)
-
-# %% ../../nbs/api/memory/policy.ipynb #956d5bed
-def after_loss(
-    workers: int,
-    bounds: Bounds,
-    cause: str,  # What happened, in words
-    scarce: bool,  # Whether the cause was a lack of memory
-    stuck: bool,  # Whether no batch has arrived since the last loss
-) -> Decision:
-    "The workers to go on with after one was lost."
-    if not scarce:
-        return Decision(workers, cause, hopeless=stuck)
-    fewer = max(workers // 2 if stuck else max(workers - 1, 1), bounds.fewest)
-    return Decision(fewer, cause, hopeless=stuck and fewer == workers)

@@ -13,13 +13,16 @@ from typing import Any
 
 from ..base.limits import Budget, Limit
 from ..base.sizes import format_size
-from ..loading.adapters import get_prefetch, get_workers, set_workers
-from ..loading.epoch import Feed, PlannedFeed
-from ..loading.workers import WorkerLost
+from ..base.workers import Worker, WorkerLost
+from ..loading.adapters import adapt, plan_for_fit
+from ..loading.epoch import Epoch
+from ..loading.iterables import IterablePlan
+from ..loading.losses import UnloadableBatch
 from .explain.history import Sample
 from .fit_state import LoaderState, Run
 from .measure.monitor import Monitor, free_memory
 from .measure.processes import Reading
+from .measure.trial import Trial
 from .packing import loose_items
 from .pass_stats import Tally
 from fastai_memsafe.memory.policy import (
@@ -27,7 +30,6 @@ from fastai_memsafe.memory.policy import (
     Bounds,
     Cost,
     Decision,
-    after_loss,
     alarm_level,
     before_pass,
     under_pressure,
@@ -43,10 +45,10 @@ class Supervisor:
         self.name = "training" if training else "validation"
         self.tally = Tally(run, epoch, training)
         self.monitor = Monitor(run.probe, self, wary=not (state.timing and state.cost))
-        self.feed = Feed(dl)
+        self.loader = adapt(dl)
+        self.epoch = Epoch(IterablePlan(dl))  # until `_begin` has planned one
         self.alarm: tuple[Reading, Limit] | None = None
-        self._last_alarm: int | None = None  # The batch numbers of the last trouble
-        self._last_loss: int | None = None
+        self._last_alarm: int | None = None  # The batch number of the last alarm
         self._leaks, self._stall_told, self._n_batches = False, -1, len(dl)
 
     def batches(self) -> Generator[Any, None, None]:
@@ -57,21 +59,21 @@ class Supervisor:
                     self._begin()
                 yield from self._deliver()
         finally:
-            self.feed.stop()
+            self.epoch.stop()
             self._end()
 
     # Watching, mostly in the monitor's thread
 
     def measure(self, pause: bool) -> float:
         with ExitStack() as pauses:
-            for worker in self.feed.workers if pause else []:
+            for worker in self.epoch.workers if pause else []:
                 pauses.enter_context(worker.paused())
             return self._judge(*self.tally.read())
 
     def _judge(self, reading: Reading, budget: Budget) -> float:
         "Raise the alarm if it is due, and return the bytes left before it."
         used, bounds = reading.main + reading.workers, self.state.bounds
-        workers = self.tally.workers if self.feed.restartable or self.feed.workers else bounds.fewest
+        workers = self.tally.workers if self.epoch.plan.seekable or self.epoch.workers else bounds.fewest
         limit = budget.firm if self.run.overrun and workers <= bounds.fewest else budget.limit
         if limit is None:
             return math.inf
@@ -85,29 +87,30 @@ class Supervisor:
             return math.inf if "near" in self.run.told else SHED_AT * limit.size - used
         headroom = alarm_level(workers, bounds, limit) - used
         if headroom < 0:
-            self.feed.kill()
+            self.epoch.kill()
             self.alarm = self.alarm or (reading, limit)
         return headroom
 
     def tick(self) -> None:
         waiting = self.tally.waiting_for()
-        if waiting > self.run.options.stall_after and self._stall_told != self.tally.batches:
+        # The epoch itself names and replaces a worker of its own that hangs.
+        if waiting > self.run.options.stall_after and not self.epoch.workers and self._stall_told != self.tally.batches:
             self._stall_told = self.tally.batches
             self.run.tell(self.tally.here(), "stall", _stall_text(self.name, self.tally.here(), waiting))
 
     # Acting, in the main thread
 
     def _begin(self) -> None:
-        state, workers = self.state, get_workers(self.dl)
+        state, workers = self.state, self.loader.workers
         if not self.run.options.adapt:
             self.tally.workers = workers
+            self.epoch.start(workers)
             return
-        if state.unplannable is None:
-            self.feed = PlannedFeed(self.dl)
+        self.epoch = Epoch(plan_for_fit(self.dl), refill=True, stall_after=self.run.options.stall_after)
         if caveat := state.caveat():
             self.run.advise(self.tally.here(), caveat, f"the {self.name} loader {caveat}.")
         decision = Decision(workers) if state.fixed else self._choose(workers)
-        risky = worth_a_trial(decision.workers, self.tally.first.mem, self.tally.first_budget, self.feed.restartable)
+        risky = worth_a_trial(decision.workers, self.tally.first.mem, self.tally.first_budget, self.epoch.plan.seekable)
         if risky and state.cost is None and state.may_try:
             self._try_one_worker()
             decision = self._choose(workers)
@@ -119,25 +122,27 @@ class Supervisor:
         state, cost = self.state, self.state.cost or Cost()
         main = max(self.tally.first.mem, state.main_peak)
         budget, cores = self.tally.first_budget, self.run.machine.cores
-        return before_pass(workers, state.bounds, state.timing, cost, main, budget, cores, self.feed.restartable)
+        return before_pass(workers, state.bounds, state.timing, cost, main, budget, cores, self.epoch.plan.seekable)
 
     def _try_one_worker(self) -> None:
         "Learn what a worker costs before many are started."
         with self.monitor.lock:
-            worker, self.tally.workers = self.feed.start_trial(), 1
+            worker = Worker(Trial(self.epoch.plan, self.epoch.seed), self.loader.context)
+            self.epoch.workers, self.tally.workers = [worker], 1
             self.monitor.count_from_here()
         with suppress(Exception):  # the real pass will meet the same trouble, and deal with it
-            for _ in range(1 if self.feed.restartable else 2):  # a plain feed has no other way to time a batch
-                worker.request()
-                worker.wait(self.feed.timeout)
-                if made := worker.receive():
-                    self.feed.batch_bytes, self.state.trial = made.value, made
+            for _ in range(
+                1 if self.epoch.plan.seekable else 2
+            ):  # an unplannable loader has no other way to time a batch
+                worker.send()
+                if worker.wait(self.loader.timeout or self.run.options.stall_after) and (made := worker.receive()):
+                    self.epoch.stats.batch_bytes, self.state.trial = made.value, made
         self.monitor.read()
         spike = self.tally.last.worker_mem - self.tally.first.worker_mem + self.run.probe.fall_from_peak(worker.pid)
-        mem = max(self.tally.per_worker, spike) + get_prefetch(self.dl) * self.feed.batch_bytes
-        self.state.cost = Cost(mem, self.feed.batch_bytes, get_prefetch(self.dl))
+        mem = max(self.tally.per_worker, spike) + self.loader.prefetch * self.epoch.stats.batch_bytes
+        self.state.cost = Cost(mem, self.epoch.stats.batch_bytes, self.loader.prefetch)
         with self.monitor.lock:
-            self.feed.stop()
+            self.epoch.stop()
             self.tally.workers, self.alarm = 0, None
 
     def _deliver(self) -> Iterator[Any]:
@@ -147,35 +152,43 @@ class Supervisor:
                 self._relieve(*self.alarm)
                 continue
             try:
-                with self.tally.fetching(self.feed):
-                    batch = self.feed.take()
+                with self.tally.fetching(self.epoch.stats):
+                    batch = self._take()
             except StopIteration:
                 return
             except WorkerLost as lost:
                 self._recover(lost)
                 continue
             # Workers that are not ours appear with the first batch. All are at their largest near the end.
-            if self.tally.batches in (0 if self.feed.restartable else 1, max(1, self._n_batches * 9 // 10 - 2)):
+            if self.tally.batches in (0 if self.epoch.plan.seekable else 1, max(1, self._n_batches * 9 // 10 - 2)):
                 self.monitor.read_soon()
             yield batch
             if self.tally.batches == self._n_batches:  # the workers are about to end
                 self.monitor.catch_up()
 
+    def _take(self) -> Any:
+        while (batch := self.epoch.take()) is not None:
+            if batch.data is not None or not self.epoch.plan.seekable:  # or else all its items were skipped
+                return batch.data
+        raise StopIteration
+
     def _relieve(self, peak: Reading, limit: Limit) -> None:
         with self.tally.paused(), self.monitor.lock:
             here = self.tally.here()
-            if self.feed.restartable:
-                self.feed.stop()
+            if self.epoch.plan.seekable:
+                self.epoch.stop()
             before = self.run.probe.read()
-            free_memory(fully=self.feed.restartable or not self.tally.workers)
+            free_memory(fully=self.epoch.plan.seekable or not self.tally.workers)
             freed = max(0, before.main - self.run.probe.read().main)
-            workers, bounds = (self.tally.workers, self.state.bounds) if self.feed.restartable else (0, Bounds(0, 0))
+            workers, bounds = (self.tally.workers, self.state.bounds) if self.epoch.plan.seekable else (0, Bounds(0, 0))
             delivered, repeated = self.tally.batches - (self._last_alarm or 0), self._last_alarm is not None
             decision = under_pressure(workers, bounds, peak, freed, delivered, repeated, limit)
             self.alarm, self._last_alarm = None, self.tally.batches
             self._leaks |= 0 < workers == decision.workers
             if decision.hopeless:
-                self.run.give_up(here, peak, limit)
+                loading = f" The worker was loading {self.epoch.losses.describe(0)}." if workers == 1 else ""
+                self.run.give_up(here, peak, limit, loading)
+                bounds.fewest = max(bounds.fewest, workers)  # if the fit goes on, then not in the main process
             if not self.run.stopping:
                 self._apply(here, workers, decision, restart=True)
 
@@ -183,39 +196,30 @@ class Supervisor:
         with self.tally.paused(), self.monitor.lock:
             if self.alarm:  # we killed it ourselves
                 return
-            self.feed.kill()
-            self.feed.stop()
-            workers, stuck = self.tally.workers, self._last_loss == self.tally.batches
-            decision = after_loss(workers, self.state.bounds, str(lost), lost.scarce, stuck)
-            self._last_loss = self.tally.batches
-            if decision.hopeless and not lost.scarce:
-                raise RuntimeError(
-                    f"At batch {self.tally.batches} of the {self.name} loader {lost}, also after a restart. "
-                    "The dataset's code probably crashes on an item; run it with num_workers=0 to find which."
-                )
-            if decision.hopeless:
-                self.run.stop(
-                    self.tally.here(), f"{lost}, and min_workers or a time-out allows no fewer than {workers}."
-                )
+            workers, scarce = self.tally.workers, lost.cause in ("killed", "shm")
+            try:
+                fewer = self.epoch.recover(lost, workers, self.state.bounds.fewest)
+            except UnloadableBatch as error:
+                self.run.stop(self.tally.here(), str(error), "stop" if scarce else "failure")
                 return
-            if lost.scarce:
-                self.state.bounds.most = decision.workers
-            self._apply(self.tally.here(), workers, decision, restart=True)
+            if scarce:
+                self.state.bounds.most = fewer
+            self._apply(self.tally.here(), workers, Decision(fewer, str(lost).removesuffix(".")), restart=True)
 
     def _apply(self, here: Sample, workers: int, decision: Decision, restart: bool) -> None:
         "Go on with the `decision`'s workers, and say so."
         count = decision.workers
         when = f"epoch {here.epoch}, batch {here.iter}" if restart else f"epoch {here.epoch}"
         if count != workers:
-            set_workers(self.dl, count)
+            self.loader.set_workers(count)
             kind = "shed" if restart or decision.forced else "tuned"
             self.run.tell(here, kind, f"{when}: {self.name} workers {workers} -> {count}: {decision.reason}.")
         elif restart and not decision.hopeless:
             kind, deed = ("restart", f"restarted the {self.name} workers") if count else ("freed", "freed memory")
             self.run.tell(here, kind, f"{when}: {deed}: {decision.reason}.", once=(kind, self.name, here.epoch))
-        if self.feed.restartable or not restart:
+        if self.epoch.plan.seekable or not restart:
             with self.monitor.lock:  # a fork must not catch the thread holding a lock of Python's
-                self.feed.start(count)
+                self.epoch.start(count)
                 self.tally.started(count)
                 self.monitor.count_from_here()
         if restart:
@@ -223,11 +227,11 @@ class Supervisor:
 
     def _end(self) -> None:
         state = self.state
-        done = self.tally.finish(self.feed, state.trial, loose_items(self.dl))
-        state.timing, state.main_peak, state.left = done.timing, done.main_peak, get_workers(self.dl)
+        done = self.tally.finish(self.epoch.stats, state.trial, loose_items(self.dl))
+        state.timing, state.main_peak, state.left = done.timing, done.main_peak, self.loader.workers
         if self.tally.per_worker and not self._leaks:  # what a restart cures need not be planned for
             known = state.cost or Cost()
-            state.cost = Cost(max(known.mem, self.tally.per_worker), self.feed.batch_bytes, get_prefetch(self.dl))
+            state.cost = Cost(max(known.mem, self.tally.per_worker), self.epoch.stats.batch_bytes, self.loader.prefetch)
 
 # %% ../../nbs/api/memory/supervisor.ipynb #7c725cde
 def _stall_text(name: str, at: Sample, seconds: float) -> str:

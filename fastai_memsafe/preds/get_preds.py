@@ -17,10 +17,10 @@ from fastcore.basics import patch
 from torch import nn
 
 from ..base.nests import leaves, map_leaves
-from ..base.ranks import form_team
-from ..loading.iterables import open_feed, whole_loader
+from ..base.ranks import rank_group
+from ..loading.adapters import plan_for
 from .job import Job
-from .loop import Loop, borrowed
+from .loop import Loop, borrowed, whole_loader
 from .outputs.to_tensors import Gather
 
 # %% ../../nbs/api/preds/get_preds.ipynb #d96b657a
@@ -72,6 +72,6 @@ def get_preds_streamed(
     shard: bool = True,  # Whether the ranks of a live process group share the work; all must then make this call
 ) -> Any:
     "Predict on every item, one batch at a time, and return the reducer's result."
-    loop = Loop(self, form_team(shard), act, layer, on_skip)
-    feed = open_feed(whole_loader(self.dls, ds_idx, dl), loop.team.share, loop.drop)
-    return run_job(Job(loop, feed), reducer, partial(loop.run, feed), cbs)
+    loop = Loop(self, rank_group(shard), act, layer, on_skip)
+    plan = plan_for(whole_loader(self.dls, ds_idx, dl), loop.ranks.share, loop.drop)
+    return run_job(Job(loop, plan), reducer, partial(loop.run, plan), cbs)

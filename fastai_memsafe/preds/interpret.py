@@ -22,10 +22,9 @@ from sklearn.metrics import classification_report
 from torch import Tensor
 
 import fastai_memsafe.preds.get_preds  # noqa: F401
-from ..loading.batches import finish_batch
-from ..loading.iterables import whole_loader
-from ..loading.plan import Batch
+from ..loading.adapters import adapt
 from .batch import PredBatch, map_tensors
+from .loop import whole_loader
 from .reducers import ConfusionCounts, Fold, NotSingleLabelError
 
 # %% ../../nbs/api/preds/interpret.ipynb #c514f7ab
@@ -90,7 +89,7 @@ class StreamedInterpretation(ClassificationInterpretation):
         order = np.arange(len(items))
         if isinstance(dl, SortedDL):  # the text classifier needs the longest first
             order = np.argsort([-len(item[0]) for item in items], kind="stable")
-        data = finish_batch(dl, Batch(dl.do_batch([items[i] for i in order]), order)).data
+        data = adapt(dl).finish(dl.do_batch([items[i] for i in order]))
         parts = Fold(lambda _, b: (b.inputs, b.preds, b.targs, b.decoded, b.losses), None)
         in_order = self.learn.get_preds_streamed(dl=[data], reducer=parts, act=self.act, shard=False)
         return map_tensors(lambda rows: rows[order.argsort()], in_order)

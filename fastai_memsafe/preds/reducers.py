@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..loading.identity import digest
+from ..base.digest import digest
 from .batch import PredBatch, class_axis
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc

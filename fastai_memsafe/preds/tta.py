@@ -17,12 +17,12 @@ from fastai.learner import Learner
 from fastcore.basics import getcallable, patch
 from torch import Tensor
 
-from ..base.ranks import form_team
-from ..loading.iterables import open_feed, whole_loader
+from ..base.ranks import rank_group
+from ..loading.adapters import plan_for
 from .batch import PredBatch, Step
 from .get_preds import run_job
 from .job import ALL_DONE, Job
-from .loop import Loop
+from .loop import Loop, whole_loader
 from .outputs.scratch import Spool, check_temp_space, expected_bytes
 
 # %% ../../nbs/api/preds/tta.ipynb #48ab51a6
@@ -62,22 +62,22 @@ class _Augmenter:
         self.checked = False
 
     def predict(self, start: int, deliver: Callable[[PredBatch], None]) -> None:
-        loop, dl = self.job.loop, self.job.feed.dl
+        loop, dl = self.job.loop, self.job.plan.dl
         for epoch in range(0 if start == ALL_DONE else self.n):
             loop.learn.epoch, sums = epoch, self.job.cleanup.enter_context(closing(Spool()))
             with dl.dataset.set_split_idx(0):
-                loop.run(open_feed(dl.new(), loop.team.share, loop.drop), start, partial(self._add, sums))
+                loop.run(plan_for(dl.new(), loop.ranks.share, loop.drop), start, partial(self._add, sums))
             if self.sums is not None:
                 self.sums.close()
             self.sums = sums
         loop.learn.epoch = self.n
-        loop.run(self.job.feed, start, lambda batch: deliver(self._blend(batch)))
+        loop.run(self.job.plan, start, lambda batch: deliver(self._blend(batch)))
 
     def _add(self, sums: Spool, batch: PredBatch) -> None:
         if not isinstance(preds := batch.preds, Tensor):
             raise TypeError("Test-time augmentation needs a model with one output, as it does in fastai.")
         if not self.checked:
-            check_temp_space(2 * expected_bytes(self.job.feed, batch, [preds.numpy()]) // self.job.team.share.world)
+            check_temp_space(2 * expected_bytes(self.job.plan, batch, [preds.numpy()]) // self.job.ranks.share.world)
             self.checked = True
         if self.sums is not None:
             preds = torch.maximum(self._earlier(batch), preds) if self.use_max else self._earlier(batch) + preds
@@ -126,12 +126,12 @@ def tta_streamed(
     "`Learner.tta`, one batch at a time."
     if n < 1:
         raise ValueError(f"`n` must be at least 1, not {n}. Without augmentation, use `get_preds_streamed`.")
-    loop = Loop(self, form_team(shard), on_skip=on_skip)
+    loop = Loop(self, rank_group(shard), on_skip=on_skip)
     dl = whole_loader(self.dls, ds_idx, dl)
     if not hasattr(getattr(dl, "dataset", None), "set_split_idx"):
         raise TypeError("Test-time augmentation needs a loader over fastai `Datasets`, which can switch transforms.")
     if item_tfms is not None or batch_tfms is not None:
         dl = dl.new(after_item=item_tfms, after_batch=batch_tfms)
     with dl.dataset.set_split_idx(1):
-        job = Job(loop, open_feed(dl, loop.team.share, loop.drop), settings=("tta", n, beta, use_max))
+        job = Job(loop, plan_for(dl, loop.ranks.share, loop.drop), settings=("tta", n, beta, use_max))
         return run_job(job, reducer, _Augmenter(job, n, beta, use_max).predict, cbs)

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from fastai.text.data import SortedDL
 
-from ..base.ranks import Share
-from ..loading.plan import StockPlan
+from ..loading.indexed import StockPlan, epoch_order
 from .distributed import shard_under_distrib_ctx
 from .loader import LazyLoader
 from .sampling.shuffle import Permutation
@@ -64,5 +63,5 @@ class LazySortedDL(LazyLoader, SortedDL):
             return roughly_sorted(self.corpus.lens(np.uint32), self.bs, self.seed, self.epoch)
         return longest_first(self.corpus)
 
-    def plan(self, share: Share) -> StockPlan:
-        return StockPlan(self, share)
+    def plan(self) -> StockPlan:
+        return StockPlan(self, epoch_order(self) if "get_idxs" in vars(self) else self.get_idxs())

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['RankLoader', 'RowShard', 'BatchShard', 'shard_under_distrib_ctx']
 
-# %% ../../nbs/api/text/distributed.ipynb #007e002f
+# %% ../../nbs/api/text/distributed.ipynb #d567e84d
 import sys
-from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,8 +17,8 @@ from fastai.torch_core import apply, num_distrib, to_detach
 
 from ..base.fingerprint import fingerprint
 from ..base.internals import wrap_distributed_loaders
-from ..base.ranks import WHOLE, Share, all_gather, current_share
-from ..loading.plan import Batch, Plan
+from ..base.ranks import Share, all_gather, current_share
+from ..loading.plan import PickedPlan, Plan
 from .loader import LazyLoader
 
 # %% ../../nbs/api/text/distributed.ipynb #828a6326
@@ -40,6 +39,9 @@ class RankLoader(LazyLoader):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.whole.epoch = epoch
+
+    def unshared(self) -> Any:
+        return self.whole
 
     def create_item(self, i: int | None) -> Any:
         return self.whole.create_item(i)
@@ -71,9 +73,11 @@ class RowShard(RankLoader):
         self.rows, self.is_real = np.full(len(self.source), rows or 1), np.full(len(self.source), rows > 0)
         self.n_rows = self.source.n
 
-    def plan(self, share: Share) -> Plan:
+    def plan(self) -> Plan:
         self.source.set_epoch(self.epoch)
-        return self.source.plan(self.share if self.share.rank < self.source.bs else Share(0, self.source.bs))
+        plan = self.source.plan().for_rank(self.share if self.share.rank < self.source.bs else Share(0, self.source.bs))
+        plan.dl = self  # whose device and workers count
+        return plan
 
 # %% ../../nbs/api/text/distributed.ipynb #7a6d140d
 class BatchShard(RankLoader):
@@ -94,20 +98,10 @@ class BatchShard(RankLoader):
             self.numbers, self.rows = np.append(self.numbers, n_full), np.append(self.rows, n_left)
             self.is_real, self.n_rows = np.append(self.is_real, share.rank == 0), whole.n
 
-    def plan(self, share: Share) -> Plan:
-        return _Picked(self.whole.plan(WHOLE), self.numbers)
-
-
-class _Picked(Plan):
-    def __init__(self, plan: Plan, numbers: np.ndarray) -> None:
-        self.plan, self.numbers = plan, numbers
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def read(self, numbers: range) -> Iterator[Batch]:
-        for step in numbers:
-            yield from self.plan.read(range(self.numbers[step], self.numbers[step] + 1))
+    def plan(self) -> Plan:
+        plan = PickedPlan(self.whole.plan(), self.numbers, self.share)
+        plan.dl = self  # whose device and workers count
+        return plan
 
 # %% ../../nbs/api/text/distributed.ipynb #edc6a7b0
 def _shard(learn: Any, dl: Any) -> Any:

@@ -13,8 +13,8 @@ import numpy as np
 from fastai.data.transforms import ToTensor
 from fastai.text.data import LMDataLoader
 
-from ..base.ranks import Share
-from ..loading.plan import Windows, has_own
+from ..loading.indexed import has_own
+from ..loading.plan import Windows
 from .distributed import shard_under_distrib_ctx
 from .loader import LazyLoader
 from .sampling.lengths import document_at
@@ -47,14 +47,15 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
             self._check_size()
         shard_under_distrib_ctx()
 
-    def plan(self, share: Share) -> WindowPlan:
+    def plan(self) -> WindowPlan:
         self._check_size()
         if "get_idxs" in vars(self) and not (isinstance(idxs := self.get_idxs(), Sequence) and idxs == range(self.n)):
             raise TypeError("A language model's rows must stay in order, so get_idxs= and unique= are not supported.")
         shuffle = Permutation(len(self.corpus), self.seed, self.epoch) if self.shuffle else None
         stream = Stream(self.corpus, shuffle) if shuffle else self.corpus.in_order
-        rows = np.array_split(np.arange(self.bs), share.world)[share.rank]
-        return WindowPlan(stream, self._layout, rows, self._remake if self._works_on_items() else None)
+        return WindowPlan(
+            self, stream, self._layout, np.arange(self.bs), self._remake if self._works_on_items() else None
+        )
 
     def locate(self, windows: Any) -> tuple[np.ndarray, np.ndarray]:
         "The item in which each of these unshuffled `windows` begins, and the offset there."
@@ -73,7 +74,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
         if not 0 <= batch < self.n_batches:
             self._check_size()
             raise IndexError(f"There is no window {window or 0} in a loader of {self.n:,}.")
-        plan = WindowPlan(self.corpus.in_order, self._layout, np.array([row]))
+        plan = WindowPlan(self, self.corpus.in_order, self._layout, np.array([row]))
         x, y = next(plan.read(range(batch, batch + 1))).data
         return x[0], y[0]
 

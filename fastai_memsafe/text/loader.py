@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from fastai.data.core import TfmdDL
 
-from ..base.ranks import Share
-from ..loading.batches import run_plan
-from ..loading.plan import Plan, plan_epoch
+from ..loading.adapters import plan_for
+from ..loading.epoch import Epoch
+from ..loading.plan import Plan, PlannedLoader
 from .datasets import StoredDataset, TextDataset
 from .sampling.corpus import corpus_of
 from .sampling.stream import Corpus
@@ -36,8 +36,8 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
     if unknown := [name for name in names if name not in known and name.removeprefix("val_") not in known]:
         raise TypeError(f"{owner} does not support {', '.join(f'{name}=' for name in unknown)}. Leave it out.")
 
-# %% ../../nbs/api/text/loader.ipynb #6b9becab
-class LazyLoader(TfmdDL):
+# %% ../../nbs/api/text/loader.ipynb #109fef67
+class LazyLoader(TfmdDL, PlannedLoader):
     "A loader whose epochs are planned from the lengths of its documents."
 
     def __init__(self, dataset: Any, lens: Any = None, seed: int | None = None, **kwargs: Any) -> None:
@@ -53,13 +53,12 @@ class LazyLoader(TfmdDL):
             raise ValueError(f"bs must be 1 or more, not {self.bs}.")
         self.seed, self.epoch = self.rng.getrandbits(63) if seed is None else seed, 0
 
-    def plan(self, share: Share) -> Plan:
-        "`share` of the coming epoch."
+    def plan(self) -> Plan:
+        "The coming epoch."
         raise NotImplementedError
 
-    def plan_epoch(self, share: Share) -> Plan:
-        "The same, and count the epoch as begun."
-        plan = self.plan(share)
+    def plan_epoch(self) -> Plan:
+        plan = self.plan()
         self.set_epoch(self.epoch + 1)
         return plan
 
@@ -68,7 +67,7 @@ class LazyLoader(TfmdDL):
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in run_plan(self, plan_epoch(self)):
+        for batch in Epoch(plan_for(self)):
             if batch.data is not None:
                 yield batch.data
 

@@ -22,8 +22,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
 
 from fastai_memsafe.base.sizes import MB
-from fastai_memsafe.loading.adapters import get_workers, why_fixed
-from fastai_memsafe.loading.epoch import PlannedFeed
+from fastai_memsafe.loading.adapters import adapt
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.packing import pack_items
 from fastai_memsafe.text.lm import LazyLMDataLoader
@@ -81,27 +80,6 @@ def test_fastais_loaders_go_on_at_the_same_batch(tmp_path, name):
     assert not notes(learn, "advice")
 
 
-def test_restarted_workers_do_not_repeat_their_random_numbers():
-    feed, noise = PlannedFeed(TfmdDL(Numbers(24, noise=1), bs=3)), []
-    for _ in range(4):
-        feed.start(2)
-        noise += [feed.take()[1][0].item(), feed.take()[1][0].item()]
-        feed.stop()
-    assert len(set(noise)) == 8
-
-
-def test_spawned_workers_give_the_same_batches():
-    dl, method = pack_items(TfmdDL(list(range(10)), bs=3)), multiprocessing.get_start_method()
-    multiprocessing.set_start_method("spawn", force=True)
-    try:
-        feed = PlannedFeed(dl)
-        feed.start(1)
-        assert torch.cat([feed.take() for _ in range(4)]).tolist() == list(range(10))
-        feed.stop()
-    finally:
-        multiprocessing.set_start_method(method, force=True)
-
-
 class Reversed(TfmdDL):
     def __iter__(self):
         yield from reversed(list(super().__iter__()))
@@ -135,7 +113,7 @@ def fit_on(make_loader, path, *cbs):
 def test_other_loaders_get_what_is_safe_and_say_so_once(tmp_path, capsys, make_loader, workers, words):
     learn = fit_on(make_loader, tmp_path, MemoryGuard(max_workers=1))
     assert capsys.readouterr().out.count(words) == 1
-    assert get_workers(learn.dls.train) == workers
+    assert adapt(learn.dls.train).workers == workers
     stock = fit_on(make_loader, tmp_path)
     assert_same_fit(learn, stock)
     learn.dls = stock.dls = None  # which ends persistent workers
@@ -163,9 +141,9 @@ def test_workers_are_fitted_to_a_small_shared_memory_beforehand(tmp_path, monkey
 
 def test_no_workers_are_added_where_fastai_runs_none(monkeypatch):
     dl = TfmdDL(Numbers(8), bs=4, num_workers=0)
-    assert why_fixed(dl) is None
+    assert adapt(dl).fixed is None
     monkeypatch.setattr("sys.platform", "darwin")
-    assert "no workers on this system" in why_fixed(dl)
+    assert "no workers on this system" in adapt(dl).fixed
 
 
 def test_a_loader_with_its_own_sample_gets_no_second_worker(tmp_path):

@@ -15,7 +15,7 @@ from memory_learners import ballast, write_tree
 
 from fastai_memsafe.base.limits import Limit, Machine
 from fastai_memsafe.base.sizes import GB, KB, MB
-from fastai_memsafe.loading.workers import Worker
+from fastai_memsafe.base.workers import Worker, end_workers
 from fastai_memsafe.memory.measure.processes import LinuxProbe, Probe, Reading, make_probe
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -155,9 +155,10 @@ def test_a_reading_tells_copied_allocated_and_queued_memory_apart(tmp_path):
 
 
 def serve(source):
-    worker = Worker(source)
-    worker.request()
-    worker.wait()
+    values = source()
+    worker = Worker(lambda _: next(values))
+    worker.send()
+    worker.wait(60)
     return worker
 
 
@@ -170,7 +171,7 @@ def test_a_real_workers_memory_counts_but_not_what_it_shares(probe_type):
     probe = probe_type(os.getpid())
     before, worker = probe.read(), serve(take_memory)
     added = probe.read().workers - before.workers
-    worker.join()
+    end_workers([worker])
     assert 100 * MB < added < 140 * MB < before.main
 
 
@@ -184,10 +185,10 @@ def test_real_copying_and_queued_batches_are_seen():
     probe, worker = make_probe(), serve(partial(touch, objects))
     worker.receive()
     before = probe.read()
-    worker.request()
-    worker.wait()
+    worker.send()
+    worker.wait(60)
     after = probe.read()
-    worker.join()
+    end_workers([worker])
     assert after.copied - before.copied > 70 * MB
     assert after.queued - before.queued == 20 * MB
 

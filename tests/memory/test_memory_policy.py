@@ -11,7 +11,6 @@ from fastai_memsafe.memory.policy import (
     Bounds,
     Cost,
     Timing,
-    after_loss,
     before_pass,
     for_speed,
     under_pressure,
@@ -147,19 +146,3 @@ def test_the_limit_is_given_up_only_if_freeing_does_not_help():
     peak = Reading(int(9.6 * GB))
     assert not under_pressure(0, Bounds(0, 0), peak, GB, 10, False, LIMIT).hopeless
     assert under_pressure(0, Bounds(0, 0), peak, MB, 10, False, LIMIT).hopeless
-
-
-@pytest.mark.parametrize(
-    "workers, scarce, stuck, expected",
-    [
-        (8, True, False, (7, False)),
-        (8, True, True, (4, False)),
-        (1, True, False, (1, False)),
-        (1, True, True, (0, False)),
-        (8, False, False, (8, False)),
-        (1, False, True, (1, True)),
-    ],
-)
-def test_after_a_loss(workers, scarce, stuck, expected):
-    decision = after_loss(workers, Bounds(0, 8), "why", scarce, stuck)
-    assert (decision.workers, decision.hopeless) == expected

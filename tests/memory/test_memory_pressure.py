@@ -136,7 +136,7 @@ def test_workers_killed_in_the_middle_of_a_step_are_survived(tmp_path):
 
 def test_an_item_that_always_crashes_its_worker_is_an_error(tmp_path):
     learn = make_learner(tmp_path, Numbers(48, InWorker(30, partial(os._exit, 3))), 2, [MemoryGuard()], shuffle=False)
-    with pytest.raises(RuntimeError, match="exited with code 3, also after a restart"):
+    with pytest.raises(RuntimeError, match="exited with code 3 while loading item 30"):
         learn.fit(1)
 
 
@@ -173,18 +173,15 @@ def test_an_error_in_the_dataset_surfaces_as_in_stock(tmp_path, workers, error):
     assert not notes(learn, "shed", "restart")
 
 
-def test_a_stalled_loader_is_reported_while_it_stalls(tmp_path):
-    log = tmp_path / "log.csv"
+def test_a_worker_that_hangs_is_named_and_replaced(tmp_path, capsys):
+    def hang_once():
+        if not (tmp_path / "hung").exists():
+            (tmp_path / "hung").touch()
+            time.sleep(1000)
 
-    def wait_for_the_report():
-        deadline = time.monotonic() + 60
-        while "batch 7: the training loader has stalled" not in log.read_text():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-
-    guard = MemoryGuard(log=log, stall_after=0.5)
-    learn = fit_both(tmp_path, InWorker(30, wait_for_the_report), 1, guard, n=48, shuffle=False)
-    assert "has stalled" in learn.memory_guard.report()
+    fit_both(tmp_path, InWorker(30, hang_once), 1, MemoryGuard(stall_after=1), n=48, shuffle=False)
+    said = capsys.readouterr().out
+    assert "while loading item 30 of batch 7" in said and "in hang_once" in said
 
 
 def test_the_loaders_time_out_still_applies(tmp_path):

@@ -22,9 +22,9 @@ from hypothesis import strategies as st
 from text_samples import assert_same_batches, counting_docs, counting_store
 
 from fastai_memsafe.all import LazyLMDataLoader, compute_lens
-from fastai_memsafe.base import arrays, bulk_reads
-from fastai_memsafe.loading.batches import run_plan
-from fastai_memsafe.loading.plan import plan_epoch
+from fastai_memsafe.base import arrays
+from fastai_memsafe.loading.adapters import plan_for
+from fastai_memsafe.loading.epoch import Cursor, Epoch
 from fastai_memsafe.text.sampling import corpus, stream
 from fastai_memsafe.text.sampling.shuffle import Permutation
 
@@ -97,9 +97,7 @@ def test_permutations_are_permutations(n):
             assert abs(np.corrcoef(a, b)[0, 1]) < 0.03
 
 
-@pytest.mark.parametrize("bulk", [True, False])
-def test_a_large_store_is_shuffled_whole(tmp_path, monkeypatch, bulk):
-    monkeypatch.setattr(bulk_reads, "_SUPPORTED", bulk and bulk_reads._SUPPORTED)
+def test_a_large_store_is_shuffled_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "_KEPT_UP_TO", 0)
     monkeypatch.setattr(arrays, "_SLOW_READ", 0)  # as on a cold disk
     monkeypatch.setattr(corpus, "_READ_TOKENS", 1000)
@@ -124,7 +122,7 @@ def test_epochs_depend_only_on_seed_and_number(tmp_path):
     assert_same_batches(pickle.loads(pickle.dumps(again)), second)
     for start in (0, 1, len(dl) // 2, len(dl) - 1):
         again.set_epoch(1)
-        assert_same_batches((batch.data for batch in run_plan(again, plan_epoch(again), start)), second[start:])
+        assert_same_batches((batch.data for batch in Epoch(plan_for(again), Cursor(start))), second[start:])
 
 
 def test_set_seed_fixes_the_order():

@@ -141,7 +141,7 @@ def test_an_iterable_is_reused_only_with_its_key(tmp_path):
     first = quick(TEXTS, tmp_path, key="v1")
     assert quick(iter(()), tmp_path, key="v1").id == first.id
     for options, message in [
-        ({}, "only a matching key="),
+        ({}, "Pass its key="),
         ({"key": "v2"}, "different key"),
         ({"key": "v1", "rules": [str.lower]}, "different rules"),
         ({"key": "v1", "tok": BaseTokenizer("e")}, "different tokenizer"),

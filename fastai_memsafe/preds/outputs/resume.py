@@ -27,7 +27,7 @@ class Reached(NamedTuple):
     "One rank's progress."
 
     done: int = 0  # Batches of its share
-    mark: tuple[int, int] = (0, 0)  # For a stream, its `StreamFeed.mark`
+    mark: tuple[int, int] = (0, 0)  # For a stream, its `CountedPlan.mark`
 
 
 def _this_boot() -> int:

@@ -16,7 +16,7 @@ from fastai.text.data import SortedDL
 
 from ...base.files import check_space, in_ram
 from ...base.sizes import MB, format_size
-from ...loading.iterables import Feed
+from ...loading.plan import Plan
 from ..batch import PredBatch
 
 # %% ../../../nbs/api/preds/outputs/scratch.ipynb #8395a0c4
@@ -30,14 +30,14 @@ def _mean_length(dl: SortedDL) -> float:
     return float(np.mean([len(item[0]) for item in items if item is not None] or [0]))
 
 
-def expected_bytes(feed: Feed, batch: PredBatch, arrays: Iterable[np.ndarray]) -> int:
+def expected_bytes(plan: Plan, batch: PredBatch, arrays: Iterable[np.ndarray]) -> int:
     "The size of a whole result, going by the `arrays` made of `batch`. If the loader has no length, their size."
-    n_rows = feed.n_rows or len(batch) * (feed.n_batches or 1) * feed.share.world
+    n_rows = plan.n_rows or len(batch) * (plan.n_batches or 1) * plan.share.world
     total = 0.0
     for rows in arrays:
         row_bytes = rows.nbytes / len(rows)
-        if isinstance(feed.dl, SortedDL) and rows.ndim > 1 and rows.shape[1:2] == batch.step.xb[0].shape[1:2]:
-            row_bytes *= min(2 * _mean_length(feed.dl) / rows.shape[1], 1)  # the longest texts come first
+        if isinstance(plan.dl, SortedDL) and rows.ndim > 1 and rows.shape[1:2] == batch.step.xb[0].shape[1:2]:
+            row_bytes *= min(2 * _mean_length(plan.dl) / rows.shape[1], 1)  # the longest texts come first
         total += row_bytes * n_rows
     return int(total)
 

@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from ...base.digest import digest
 from ...base.files import check_space, in_ram, read_json, write_json
-from ...loading.identity import digest
-from ...loading.iterables import StreamFeed
+from ...loading.iterables import CountedPlan
 from ..batch import PredBatch
 from ..job import ALL_DONE, Job, RowReducer
 from .dtypes import Narrower
 from .finish import Finisher
+from .first_release import settings_digest
 from .load import RAGGED_PARTS, SavedPreds, load_preds, result_folder
 from .resume import Progress, Reached, batches_done, redeal
 from .row_files import Table, split_fields
@@ -54,34 +55,34 @@ class ToDisk(RowReducer):
         job.folders.add(self.folder.path.resolve())
         self.job, self.checked = job, False
         job.cleanup.callback(delattr, self, "job")
-        self.stage, self.identity = job.team.lead(self._open)
+        self.stage, self.identity = job.ranks.lead(self._open)
         if self.stage != "published":
-            job.team.run(self._join)
+            job.ranks.run(self._join)
         return self.progress.reached.done if self.stage == "writing" else ALL_DONE
 
     def update(self, batch: PredBatch) -> None:
         if self.stage != "writing" or batch.number < self.progress.reached.done:
             return
-        idxs, feed = batch.idxs.numpy(), self.job.feed
+        idxs, plan = batch.idxs.numpy(), self.job.plan
         fields, arrays = split_fields({field: getattr(batch, field) for field in self.fields}, len(idxs))
         arrays = self.narrow(arrays)
         if not self.checked:
             self._check_folder(batch, arrays)
         self.table.write(idxs, fields, arrays)
-        reached = Reached(batch.number + 1, feed.mark) if isinstance(feed, StreamFeed) else Reached(batch.number + 1)
+        reached = Reached(batch.number + 1, plan.mark) if isinstance(plan, CountedPlan) else Reached(batch.number + 1)
         self.progress.note(reached, self.table.sync)
 
     def result(self) -> SavedPreds:
         if self.stage != "published":
-            self.job.team.run(self._leave)
-            self.job.team.lead(self._publish)
+            self.job.ranks.run(self._leave)
+            self.job.ranks.lead(self._publish)
         saved = load_preds(self.folder.path)
-        self.job.team.run(lambda: None)  # rank 0 holds the lock until every rank has opened this very result
+        self.job.ranks.run(lambda: None)  # rank 0 holds the lock until every rank has opened this very result
         return saved
 
     def _open(self) -> tuple[str, dict[str, str]]:
         "Lock the folder and ready its work folder. Returns how far the job has come, and its identity."
-        folder, job, world = self.folder, self.job, self.job.team.share.world
+        folder, job, world = self.folder, self.job, self.job.ranks.share.world
         job.cleanup.enter_context(folder.locked())
         self._claim(self.fields)
         if in_ram(folder.path):
@@ -91,7 +92,7 @@ class ToDisk(RowReducer):
         if self.resume and attempt and any(batches_done(folder.work, attempt["world"])):
             self._check_same(attempt["identity"], identity)
             if attempt["world"] != world:
-                redeal(folder.work, attempt["world"], world, by_row=job.feed.windows is not None)
+                redeal(folder.work, attempt["world"], world, by_row=job.plan.windows is not None)
         elif self.resume and not attempt and (manifest := self._reusable_manifest()):
             self._check_same(manifest["identity"], identity)
             return "published", identity
@@ -101,12 +102,14 @@ class ToDisk(RowReducer):
         return "finishing" if (folder.work / "finishing.json").exists() else "writing", identity
 
     def _reusable_manifest(self) -> dict[str, Any] | None:
-        if not isinstance(self.job.feed, StreamFeed):  # whose items are unknown until they are read
+        if not isinstance(self.job.plan, CountedPlan):  # whose items are unknown until they are read
             with suppress(FileNotFoundError, ValueError):  # there is no result, or a damaged one
                 return self.folder.open("")
         return None
 
     def _check_same(self, earlier: dict[str, str], identity: dict[str, str]) -> None:
+        if "settings" in earlier:
+            identity = identity | {"settings": settings_digest(self.job)}
         if changed := [what for what in earlier if earlier[what] != identity.get(what)]:
             raise ValueError(
                 f"Cannot resume {self.folder.path}: the {' and the '.join(changed)} differ from those it was begun "
@@ -116,19 +119,19 @@ class ToDisk(RowReducer):
     def _join(self) -> None:
         job, work = self.job, self.folder.work
         if (read_json(work / "job.json") or {}).get("identity") != self.identity:
-            raise OSError(f"Rank {job.team.share.rank} does not see rank 0's {self.folder.path}. Use a shared folder.")
-        self.table = job.cleanup.enter_context(closing(Table(work, job.feed.windows, job.team.share.rank)))
-        self.progress = job.cleanup.enter_context(closing(Progress(work, *job.team.share)))
+            raise OSError(f"Rank {job.ranks.share.rank} does not see rank 0's {self.folder.path}. Use a shared folder.")
+        self.table = job.cleanup.enter_context(closing(Table(work, job.plan.windows, job.ranks.share.rank)))
+        self.progress = job.cleanup.enter_context(closing(Progress(work, *job.ranks.share)))
         job.cleanup.push(self._save_after_error)
-        if isinstance(job.feed, StreamFeed):
-            job.feed.keeps_checksum = True
-            job.feed.earlier_mark = max(job.feed.earlier_mark, self.progress.reached.mark)
+        if isinstance(job.plan, CountedPlan):
+            job.plan.keeps_checksum = True
+            job.plan.earlier_mark = max(job.plan.earlier_mark, self.progress.reached.mark)
 
     def _check_folder(self, batch: PredBatch, arrays: dict[str, np.ndarray]) -> None:
         "Fail now if the result would fail at the end."
         self._claim(arrays)
         copies = 2 if self.job.loop.drop else 1  # closing gaps takes a second
-        needed = expected_bytes(self.job.feed, batch, arrays.values()) * copies
+        needed = expected_bytes(self.job.plan, batch, arrays.values()) * copies
         written = sum(getattr(file.stat(), "st_blocks", 0) * 512 for file in self.folder.work.glob("*.rows"))
         check_space(self.folder.path, needed - written, _NO_ROOM)
         self.checked = True
@@ -149,7 +152,7 @@ class ToDisk(RowReducer):
 
     def _publish(self) -> None:
         write_json(self.folder.work / "finishing.json", True)  # from here on, rows must not be written again
-        finisher = Finisher(self.table, durable=True, remedy=_NO_ROOM, check_in=self.job.team.check_in)
+        finisher = Finisher(self.table, durable=True, remedy=_NO_ROOM, check_in=self.job.ranks.check_in)
         description = finisher.run()
         description["fields"] = dict.fromkeys(self.fields) | description["fields"]
         self.folder.publish(finisher.names, **description, identity=self.identity)

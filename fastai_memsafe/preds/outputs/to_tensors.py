@@ -36,13 +36,13 @@ class Gather(RowReducer):
 
     def begin(self, job: Job) -> int:
         folder = job.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="memsafe-", ignore_cleanup_errors=True))
-        self.job, self.table = job, job.cleanup.enter_context(closing(Table(Path(folder), job.feed.windows)))
+        self.job, self.table = job, job.cleanup.enter_context(closing(Table(Path(folder), job.plan.windows)))
         self.outbox = job.cleanup.enter_context(closing(Spool()))  # What the other ranks have yet to get
         job.cleanup.callback(delattr, self, "job")
         return 0
 
     def update(self, batch: PredBatch) -> None:
-        idxs, rows, share = batch.idxs.numpy(), self.fn(batch), self.job.team.share
+        idxs, rows, share = batch.idxs.numpy(), self.fn(batch), self.job.ranks.share
         if rows is None:
             raise ValueError("The reducer returned `None` for a batch. It must return one row for each item.")
         if isinstance(rows, list) and all(isinstance(leaf, Number) for leaf in leaves(rows)):
@@ -50,13 +50,13 @@ class Gather(RowReducer):
         fields, arrays = split_fields({"rows": rows}, len(idxs))
         if self.table.fields is None:
             copies = 1 + self.job.loop.drop + (share.world > 1)
-            check_temp_space(expected_bytes(self.job.feed, batch, arrays.values()) * copies)
+            check_temp_space(expected_bytes(self.job.plan, batch, arrays.values()) * copies)
         self.table.write(idxs, fields, arrays)
         if share.world > 1:
             self.outbox.put([idxs, *arrays.values()])
 
     def result(self) -> Any:
-        if self.job.team.share.world > 1:
+        if self.job.ranks.share.world > 1:
             self._exchange()
         if self.table.fields is None:
             return self.empty
@@ -65,12 +65,12 @@ class Gather(RowReducer):
 
     def _exchange(self) -> None:
         "Give every rank all rows, a few MB at a time. The ranks may share no disk."
-        team = self.job.team
-        while any(parcels := team.run(self._next_parcel)):
-            team.run(partial(self._store, parcels[: team.share.rank] + parcels[team.share.rank + 1 :]))
+        ranks = self.job.ranks
+        while any(parcels := ranks.run(self._next_parcel)):
+            ranks.run(partial(self._store, parcels[: ranks.share.rank] + parcels[ranks.share.rank + 1 :]))
 
     def _next_parcel(self) -> list[tuple]:
-        parcel, limit = [], self.outbox.read_at + SMALL // self.job.team.share.world
+        parcel, limit = [], self.outbox.read_at + SMALL // self.job.ranks.share.world
         while self.outbox.read_at < limit and (group := self.outbox.get()):
             parcel.append((group[0], self.table.fields, dict(zip(self.table.columns, group[1:], strict=True))))
         return parcel

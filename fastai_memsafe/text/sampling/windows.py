@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from fastai.text.data import LMTensorText
 
+from ...base.ranks import Share
 from ...loading.plan import Batch, Plan, Windows
 from .stream import Stream, Tokens
 
@@ -19,15 +20,25 @@ from .stream import Stream, Tokens
 class WindowPlan(Plan):
     "These `rows` of every batch of `stream`. `remake`, if given, has the last word on each batch."
 
-    def __init__(self, stream: Stream, layout: Windows, rows: np.ndarray, remake: Callable | None = None) -> None:
-        self.stream, self.layout, self.rows, self.remake = stream, layout, rows, remake
+    windows: Windows
+    n_batches: int
 
-    def __len__(self) -> int:
-        return self.layout.n_batches if len(self.rows) else 0
+    def __init__(
+        self, dl: object, stream: Stream, windows: Windows, rows: np.ndarray, remake: Callable | None = None
+    ) -> None:
+        self.dl, self.stream, self.windows, self.rows, self.remake = dl, stream, windows, rows, remake
+        self.n_batches = windows.n_batches if len(rows) else 0
+        self.n_rows = windows.n_batches * windows.bs
+
+    def for_rank(self, share: Share) -> "WindowPlan":
+        rows = np.array_split(self.rows, share.world)[share.rank]
+        part = WindowPlan(self.dl, self.stream, self.windows, rows, self.remake)
+        part.share = share
+        return part
 
     def read(self, numbers: range) -> Iterator[Batch]:
-        bs, row_len, seq_len = self.layout
-        read_pieces, held, last = self.stream.corpus.reader(), range(0), len(self) - 1
+        bs, row_len, seq_len = self.windows
+        read_pieces, held, last = self.stream.corpus.reader(), range(0), self.n_batches - 1
         per_read = max(self.stream.corpus.tokens_per_read // (max(len(self.rows), 1) * seq_len), 1)
         for number in numbers:
             if number not in held:

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from ...base.errors import Message, Option
 from ...base.sizes import MB, format_size
 
 # %% ../../../nbs/api/text/sources/decoding.ipynb #a173e74c
@@ -43,8 +44,17 @@ def _encoding_of(head: bytes, given: str | None) -> str:
 codecs.register_error("memsafe_mark", lambda error: ("\udcff", error.end))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# %% ../../../nbs/api/text/sources/decoding.ipynb #8ad9f198
+# %% ../../../nbs/api/text/sources/decoding.ipynb #30862b39
 MAX_DOC_SIZE = 8 * MB
+
+
+_ENCODING_REMEDY = Message(
+    "Pass the file's encoding, such as ",
+    Option("encoding", "cp1252"),
+    ", or ",
+    Option("errors", "replace"),
+    " to mark such characters",
+)
 
 
 class BadRow(ValueError):
@@ -64,7 +74,9 @@ class TextReader:
 
     def __post_init__(self) -> None:
         if self.errors not in ("strict", "replace", "ignore", "skip"):
-            raise ValueError(f"errors= must be 'strict', 'replace', 'ignore' or 'skip', not {self.errors!r}.")
+            raise ValueError(
+                Message(Option("errors"), f" must be 'strict', 'replace', 'ignore' or 'skip', not {self.errors!r}.")
+            )
         codecs.lookup(self.encoding or "utf-8")
 
     @contextmanager
@@ -107,20 +119,22 @@ class TextReader:
         self.report(
             describe_origin(file, line + (text.count("\n", 0, bad.start()) if multiline else 0)),
             f"the text is not valid {self.encoding or 'UTF-8'}",
-            "Pass the file's encoding, such as encoding='cp1252', or errors='replace' to mark such characters",
+            _ENCODING_REMEDY,
         )
         return None
 
     def report(self, where: str, problem: str, remedy: str) -> None:
         "Raise for a `problem`, or count it if we were told to skip."
         if self.errors != "skip":
-            raise BadRow(f"{where}: {problem}. {remedy}. errors='skip' leaves it out.")
+            raise BadRow(Message(f"{where}: {problem}. ", remedy, ". ", Option("errors", "skip"), " leaves it out."))
         self.n_skipped += 1
         if self.n_skipped <= 5:
             warnings.warn(f"Skipped {where}: {problem}.", stacklevel=2)
 
     def report_too_long(self, where: str) -> None:
-        remedy = "Split it (`from_files` takes each line of a file as a document), or raise max_doc_size="
+        remedy = Message(
+            "Split it (`from_files` takes each line of a file as a document), or raise ", Option("max_doc_size")
+        )
         self.report(where, f"the document is over the limit of {format_size(self.max_doc_size)}", remedy)
 
 

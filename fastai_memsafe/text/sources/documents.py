@@ -16,6 +16,7 @@ from fastai.text.core import FLD
 from fastcore.basics import listify
 from fastcore.foundation import L
 
+from ...base.errors import Message, Option
 from .decoding import TextReader, describe_origin
 
 # %% ../../../nbs/api/text/sources/documents.ipynb #242590b5
@@ -69,7 +70,11 @@ class Columns:
             for given in (text_col, label_col, valid_col)
         )
         if not self.text or len(self.valid) > 1:
-            raise ValueError("text_col= needs at least one column, and valid_col= takes at most one.")
+            raise ValueError(
+                Message(
+                    Option("text_col"), " needs at least one column, and ", Option("valid_col"), " takes at most one."
+                )
+            )
         self.wanted = [*self.text, *self.label, *self.valid]
 
     def recipe(self) -> dict[str, list]:
@@ -93,7 +98,9 @@ class Columns:
             reader.report(describe_origin(path, line), problem, "It must be true or false, or 1 or 0")
             return None
         if any(isinstance(field, list | dict) for field in fields):
-            reader.report(describe_origin(path, line), "the text is a list or an object", "Check text_col=")
+            reader.report(
+                describe_origin(path, line), "the text is a list or an object", Message("Check ", Option("text_col"))
+            )
             return None
         fields = ["" if field is None else str(field) for field in fields]
         joined = fields[0] if len(fields) == 1 else " ".join(f"{FLD} {i} {field}" for i, field in enumerate(fields, 1))

@@ -16,6 +16,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ...base.errors import Message, Option
 from ...base.sizes import MB
 from .decoding import TextReader
 
@@ -37,9 +38,16 @@ def find_columns(names: Sequence, columns: Sequence[Column], table: object) -> l
     for column, matches in zip(columns, found, strict=True):
         if len(matches) != 1:
             raise ValueError(
-                f"{table} has {'several columns' if matches else 'no column'} {column!r}. Its columns are "
-                f"{[str(name)[:40] for name in names[:30]]}: choose with text_col=, label_col= or valid_col=. "
-                "A number is a position."
+                Message(
+                    f"{table} has {'several columns' if matches else 'no column'} {column!r}. Its columns are "
+                    f"{[str(name)[:40] for name in names[:30]]}: choose with ",
+                    Option("text_col"),
+                    ", ",
+                    Option("label_col"),
+                    " or ",
+                    Option("valid_col"),
+                    ". A number is a position.",
+                )
             )
     return [matches[0] for matches in found]
 
@@ -56,7 +64,7 @@ class CsvOptions:
         if not (self.header in ("infer", None) or type(self.header) is int):
             raise ValueError(f"header= must be 'infer', a row number or None, not {self.header!r}.")
         if self.delimiter is not None and len(self.delimiter) != 1:
-            raise ValueError(f"delimiter= must be a single character, not {self.delimiter!r}.")
+            raise ValueError(Message(Option("delimiter"), f" must be a single character, not {self.delimiter!r}."))
 
 
 _HEAD_LINES, _TITLE_ROWS = 100, 10
@@ -89,8 +97,15 @@ def _sniff(head: list[str], delimiters: str, columns: Sequence[Column], options:
 
     return max(map(trial, delimiters), key=lambda result: result[0])[1:]
 
-# %% ../../../nbs/api/text/sources/formats.ipynb #a8582875
-_CSV_REMEDY = "Check delimiter= and header=; if quotes are plain text in this file, pass quoting=csv.QUOTE_NONE"
+# %% ../../../nbs/api/text/sources/formats.ipynb #d6eb94b9
+_CSV_REMEDY = Message(
+    "Check ",
+    Option("delimiter"),
+    " and ",
+    Option("header", flag="--no-header"),
+    "; if quotes are plain text in this file, pass ",
+    Option("quoting", code="csv.QUOTE_NONE", flag="--no-quotes"),
+)
 
 
 def _csv_records(lines: Iterator[str], dialect: dict, path: Path, reader: TextReader) -> Rows:
@@ -200,7 +215,7 @@ def format_of(path: Path, given: str | None = None) -> str:
         if given == name or (given is None and suffix in suffixes):
             return name
     problem = f"There is no format {given!r}" if given else f"The name of {path} does not show its format"
-    raise ValueError(f"{problem}. Pass format= as one of {list(_FORMATS)}.")
+    raise ValueError(Message(f"{problem}. Pass ", Option("format"), f" as one of {list(_FORMATS)}."))
 
 
 def read_rows(path: Path, format: str, columns: Sequence[Column], reader: TextReader, options: CsvOptions) -> Rows:

@@ -15,15 +15,19 @@ from typing import Any
 from fastai.data.external import fastai_path
 from fastai.torch_core import num_distrib, rank_distrib
 
+from ...base.errors import Message, Option
 from ...base.files import in_ram, read_json
 from ...base.fingerprint import fingerprint
 from ...base.folders import ResultFolder
 from .build import Build
 from .writer import CHECKPOINT
 
-# %% ../../../nbs/api/text/store/cache.ipynb #6fe1296c
+# %% ../../../nbs/api/text/store/cache.ipynb #ae88d8e4
 FORMAT_VERSION = 1
-REBUILD = "Check the path, or build the store: an unfinished one carries on, and a damaged one needs overwrite=True."
+_OVERWRITE = Option("overwrite", True)
+REBUILD = Message(
+    "Check the path, or build the store: an unfinished one carries on, and a damaged one needs ", _OVERWRITE, "."
+)
 
 
 def store_folder(path: str | os.PathLike) -> ResultFolder:
@@ -42,7 +46,7 @@ def _objection(folder: ResultFolder, recipe: dict[str, Any]) -> str | None:
     except ValueError as error:
         return str(error).strip()
     if recipe["source"] is None:
-        return f"{folder.path} holds a store, and only a matching key= can show that it has the same documents."
+        return f"A store already exists in {folder.path}. Pass its key= to reuse it."
     changed = _differences(manifest["recipe"], recipe)
     if (
         "tokenizer" in changed
@@ -59,7 +63,7 @@ def _is_reusable(folder: ResultFolder, recipe: dict[str, Any], replaceable: bool
         return False
     objection = _objection(folder, recipe)
     if objection and not replaceable:
-        raise FileExistsError(f"{objection} Pass overwrite=True to replace it, or choose another folder.")
+        raise FileExistsError(Message(f"{objection} To replace it, pass ", _OVERWRITE, ", or choose another folder."))
     return objection is None
 
 
@@ -76,8 +80,12 @@ def _prepare_work(folder: ResultFolder, build: Build, recipe: dict[str, Any], ov
             return
         if str(earlier["source"]).startswith("key ") and not overwrite:
             raise FileExistsError(
-                f"{folder.path} holds an unfinished store. Repeat the call that began it, with "
-                f"key={earlier['source'].removeprefix('key ')!r}, to carry on, or pass overwrite=True."
+                Message(
+                    f"{folder.path} holds an unfinished store. Repeat the call that began it, with "
+                    f"key={earlier['source'].removeprefix('key ')!r}, to carry on, or pass ",
+                    _OVERWRITE,
+                    ".",
+                )
             )
     folder.clear_work()
 

@@ -36,7 +36,7 @@ class StoreOptions:
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> Self:
-        "The options among `kwargs`, which loses them."
+        "Remove the store options from `kwargs` and return them."
         return cls(**{field.name: kwargs.pop(field.name) for field in fields(cls) if field.name in kwargs})
 
     def reader(self) -> TextReader:

@@ -18,6 +18,7 @@ from fastai.text.core import BaseTokenizer, SentencePieceTokenizer, SpacyTokeniz
 from fastai.torch_core import TitledStr
 from fastcore.basics import compose, defaults, listify
 
+from ...base.files import write_bytes
 from ...base.fingerprint import fingerprint
 from .fast_spacy import SpacySplitter, plain_spacy
 
@@ -115,7 +116,7 @@ class SentencePieceEncoder(Encoder):
         return self.tok.tok is None
 
     def save(self, folder: Path) -> dict[str, Any]:
-        (folder / SENTENCEPIECE_FILE).write_bytes(self.tok.tok.serialized_model_proto())
+        write_bytes(folder / SENTENCEPIECE_FILE, self.tok.tok.serialized_model_proto())
         return {"kind": "sentencepiece" if type(self.tok) is SentencePieceTokenizer else "custom"}
 
     def load(self, folder: Path) -> None:
@@ -165,7 +166,7 @@ class HuggingFaceEncoder(Encoder):
         return self.tok.to_str()
 
     def save(self, folder: Path) -> dict[str, Any]:
-        (folder / HUGGING_FACE_FILE).write_text(self.essence(), encoding="utf-8")
+        write_bytes(folder / HUGGING_FACE_FILE, self.essence().encode())
         return {"kind": "huggingface", "pad_id": self.pad_id}
 
     def transform(self) -> Tokenizer:

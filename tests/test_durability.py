@@ -1,0 +1,60 @@
+"""A power cut keeps only what was synced. So what a manifest or a progress file vouches for must be synced."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.basics import DataLoader, DataLoaders, Learner, MSELossFlat
+from fastai.text.all import BaseTokenizer
+
+from fastai_memsafe.all import Fold, ToDisk, TokenStore
+
+
+@pytest.fixture
+def survives(monkeypatch, tmp_path):
+    "Tells whether a file still has the content that it had at its last `fsync`."
+    synced, fsync = {}, os.fsync
+
+    def note(file):
+        inode = os.fstat(file if isinstance(file, int) else file.fileno()).st_ino
+        for path in tmp_path.rglob("*"):
+            if path.is_file() and path.stat().st_ino == inode:
+                synced[inode] = path.read_bytes()
+        fsync(file)
+
+    monkeypatch.setattr(os, "fsync", note)
+    return lambda path: synced.get(path.stat().st_ino) == path.read_bytes()
+
+
+def published(folder):
+    return [path for path in Path(folder).iterdir() if not path.name.startswith(".")]
+
+
+def learner():
+    rows = DataLoader([(torch.tensor([float(i)]), torch.zeros(1)) for i in range(12)], bs=4)
+    return Learner(DataLoaders(rows, rows), torch.nn.Linear(1, 1), loss_func=MSELossFlat())
+
+
+def test_a_finished_store_is_on_the_disk(tmp_path, survives):
+    store = TokenStore.from_texts(["a b c"] * 9, tmp_path / "store", BaseTokenizer(), n_workers=0)
+    assert len(published(store.path)) > 3 and [path for path in published(store.path) if not survives(path)] == []
+
+
+def test_a_stores_tokenizer_is_on_the_disk(tmp_path, survives):
+    tokenizers = pytest.importorskip("tokenizers")
+    tok = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+    assert survives(TokenStore.from_texts(["b"] * 9, tmp_path / "store", tok, n_workers=0).path / "tokenizer.json")
+
+
+def test_a_finished_result_is_on_the_disk(tmp_path, survives):
+    saved = learner().get_preds_streamed(reducer=ToDisk(tmp_path / "out"))
+    assert len(published(saved.path)) > 3 and [path for path in published(saved.path) if not survives(path)] == []
+
+
+def test_an_interrupted_result_has_its_rows_and_their_count_on_the_disk(tmp_path, survives):
+    with pytest.raises(ZeroDivisionError):
+        failing = Fold(lambda _, batch: 1 / (1 - batch.number), 0)
+        learner().get_preds_streamed(reducer=[ToDisk(tmp_path / "out"), failing])
+    files = [path for path in (tmp_path / "out").rglob("*") if path.suffix == ".rows" or "progress" in path.name]
+    assert len(files) >= 3 and [path for path in files if not survives(path)] == []
