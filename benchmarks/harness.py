@@ -1,4 +1,4 @@
-"""What the benchmarks share: fresh processes under a watchdog, a memory meter, and the tables on the benchmark page.
+"""What the benchmarks share: fresh processes under a watchdog, a memory meter, and the tables on the benchmark pages.
 
 Linux only, since it reads /proc.
 """
@@ -18,6 +18,7 @@ import psutil
 
 MB = 1024**2
 PAGE = Path(__file__).parents[1] / "nbs" / "reference" / "benchmarks.md"
+PAGES = [PAGE, *PAGE.with_suffix("").glob("*.md")]
 
 
 def proc_bytes(file: str, *fields: str) -> int:
@@ -90,14 +91,15 @@ def verdict(met: bool) -> str:
 
 
 def publish(name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    "Print a table, and put it between the marks `<!-- name -->` and `<!-- /name -->` of the benchmark page."
+    "Print a table, and put it between the marks `<!-- name -->` and `<!-- /name -->` of a benchmark page."
     table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
     print(f"\n{name}\n{table}", flush=True)
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, found, rest = PAGE.read_text().partition(start)
-    if not found:
-        raise ValueError(f"{PAGE.name} has no place for this table. Add the lines {start} and {end}.")
-    PAGE.write_text(f"{before}{start}\n\n{table}\n\n{end}{rest.partition(end)[2]}")
+    page = next((page for page in PAGES if start in page.read_text()), None)
+    if page is None:
+        raise ValueError(f"No benchmark page has a place for this table. Add the lines {start} and {end}.")
+    before, _, rest = page.read_text().partition(start)
+    page.write_text(f"{before}{start}\n\n{table}\n\n{end}{rest.partition(end)[2]}")
 
 
 def run_sections(description: str | None, *sections: Callable[[], None]) -> None:
