@@ -14,6 +14,7 @@ demo: .venv/installed
 test: lint exported
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/devices
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -10,4 +10,4 @@ from ..._moved import forward
 
 # %% ../../../nbs/api/text/store/index.ipynb #7a748485
 __getattr__ = forward(__name__)
-__all__ = ["Origin", "TokenStore"]  # noqa: F822  # what `import *` gave when this was a module
+__all__ = ["Origin", "TokenStore"]  # what `import *` gave when this was a module
