@@ -14,12 +14,10 @@ from fastai.data.core import DataLoaders, FilteredBase
 from fastai.text.data import Pad_Chunk
 
 from .classifier import LazySortedDL
-from .coder import Coder
 from .datasets import StoredDataset, Task
+from .inputs import SplitStore
 from .lm import LazyLMDataLoader
 from .loader import LOADER_OPTIONS, refuse_unknown
-from .sampling.splits import Split
-from .store.token_store import TokenStore
 from .targets import Labels, Targets, choose_block
 
 # %% ../../nbs/api/text/assembly.ipynb #37637434
@@ -41,24 +39,25 @@ class Assembly:
     options: dict[str, Any] = field(default_factory=dict)  # For `dataloaders`
     y_block: Any = None
     label_delim: str | None = None
-    columns: dict[str, list] | None = None  # By default those that the store was made from
 
     def __post_init__(self) -> None:
         refuse_unknown(self.options, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTextDataLoaders")
         choose_block(self.y_block, several=False)
 
-    def loaders(self, store: TokenStore, split: Split, coder: Coder, given_labels: Any = None) -> DataLoaders:
+    def loaders(self, data: SplitStore) -> DataLoaders:
+        store, split = data.store, data.split
+        options = {"path": data.path, **self.options}
         if not len(split[0]):
             raise ValueError(f"None of the {len(store):,} documents is in the training set. Check the split.")
-        labels = None if self.is_lm else Labels(store, given_labels)
+        labels = None if self.is_lm else Labels(store, data.labels)
         targets = Targets(labels, *split, self.y_block, self.label_delim) if labels else None
-        task = Task(coder, targets, self.backwards, **(self.columns or store.manifest["columns"]))
+        task = Task(data.coder, targets, self.backwards, **data.columns)
         subsets = _Subsets([StoredDataset(store, task, selection, labels, i) for i, selection in enumerate(split)])
         if targets is None:
-            return subsets.dataloaders(dl_type=LazyLMDataLoader, seq_len=self.seq_len, **self.options)
+            return subsets.dataloaders(dl_type=LazyLMDataLoader, seq_len=self.seq_len, **options)
         padding = Pad_Chunk(pad_idx=store.pad_id, seq_len=self.seq_len)
         tfms = {"after_item": targets.item_tfms, "before_batch": padding, "after_batch": targets.batch_tfms}
-        dls = subsets.dataloaders(dl_type=LazySortedDL, **(tfms | self.options))
+        dls = subsets.dataloaders(dl_type=LazySortedDL, **(tfms | options))
         if not len(dls.train):
             raise ValueError(
                 f"The training set has {dls.train.n:,} documents, fewer than one batch of bs={dls.train.bs}. Use a "

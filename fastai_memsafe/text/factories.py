@@ -10,7 +10,6 @@ import csv
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -20,46 +19,16 @@ from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
 from .assembly import Assembly
-from .coder import Coder, encoder_for
-from .datasets import StoredDataset
-from .sampling.selections import Listed
-from fastai_memsafe.text.sampling.splits import (
-    Split,
-    check_valid_pct,
-    folder_split,
-    listed_files,
-    random_split,
-    splitter_split,
-)
-from .sources.documents import Columns
-from .sources.formats import CsvOptions
-from .sources.kinds import FileSource, FolderSource, FrameSource
-from .store.build import as_vocab
-from .store.options import StoreOptions
+from .inputs import CsvInput, DatasetInput, FilesInput, FolderInput, FrameInput, StoreInput
 from .store.token_store import TokenStore
 from .test_sets import make_test_set
 
-# %% ../../nbs/api/text/factories.ipynb #7d4763ea
-def _split(
-    store: TokenStore, valid_pct: float, seed: int | None, by_column: bool, splitter: Callable | None, items: Any = None
-) -> Split:
-    if splitter is not None:
-        return splitter_split(store, splitter, StoredDataset(store).items if items is None else items)
-    if by_column and store.split:
-        return Listed(store.split[0]), Listed(store.split[1])
-    return random_split(store, valid_pct, seed)
-
-
-def _label_col(given: Any, default: Any, is_lm: bool) -> Any:
-    "A language model needs no labels, but stores those that are named, so that a classifier can use its store."
-    return default if given is None and not is_lm else given
-
-
+# %% ../../nbs/api/text/factories.ipynb #9ac011e8
 class LazyTextDataLoaders(DataLoaders):
     "Stands in for `TextDataLoaders`."
 
     @classmethod
-    @delegates(StoreOptions, keep=True)
+    @delegates(FolderInput, keep=True)
     def from_folder(
         cls,
         path: str | os.PathLike,  # Holds `.txt` files at any depth, each labelled with the name of its folder
@@ -77,25 +46,13 @@ class LazyTextDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders of the text files under `path`."
-        path, options = Path(path).expanduser(), StoreOptions.take_from(kwargs)
-        assembly = Assembly(is_lm, seq_len, backwards, {"path": path, **kwargs}, CategoryBlock(vocab=vocab))
-        check_valid_pct(valid_pct)
-        source = FolderSource(path, options.reader())
-        missing = [name for name in (train, valid) if not (path / name).is_dir()]
-        if valid_pct is None and splitter is None and missing:
-            raise FileNotFoundError(
-                f"{path} has no folder {missing[0]!r}. Name the two folders with train= and valid=, or pass valid_pct=."
-            )
-        store, encoder = options.open(source, tok_tfm, text_vocab)
-        if splitter is not None:
-            folders = [train, valid] if valid_pct is None and train not in missing else None
-            split = splitter_split(store, splitter, *listed_files(store, path, folders))
-        else:
-            split = folder_split(store, train, valid) if valid_pct is None else random_split(store, valid_pct, seed)
-        return cls._of(assembly.loaders(store, split, Coder(store, encoder)))
+        kwargs |= {"train": train, "valid": valid, "valid_pct": valid_pct, "seed": seed, "splitter": splitter}
+        reading = FolderInput.take_from(kwargs)
+        assembly = Assembly(is_lm, seq_len, backwards, kwargs, CategoryBlock(vocab=vocab))
+        return cls._of(assembly.loaders(reading.load(path, tok_tfm, text_vocab)))
 
     @classmethod
-    @delegates(StoreOptions, keep=True)
+    @delegates(FrameInput, keep=True)
     def from_df(
         cls,
         df: pd.DataFrame,
@@ -118,16 +75,12 @@ class LazyTextDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders of the rows of `df`. The other arguments are as in `from_folder`."
-        options, columns = StoreOptions.take_from(kwargs), Columns(text_col, _label_col(label_col, 1, is_lm), valid_col)
-        kwargs |= {"path": path} if tok_text_col == "text" else {"tok_text_col": tok_text_col}
-        source = FrameSource(df, columns, options.reader())
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, source.column_names())
-        check_valid_pct(valid_pct)
-        store, encoder = options.open(source, tok_tfm, text_vocab)
-        if splitter is not None and len(store) < len(df):  # some rows were skipped
-            df = df.iloc[store.origins.read(0, 2 * len(store))[1::2]]
-        split = _split(store, valid_pct, seed, valid_col is not None, splitter, df)
-        return cls._of(assembly.loaders(store, split, Coder(store, encoder)))
+        kwargs |= {"valid_pct": valid_pct, "seed": seed, "splitter": splitter, "path": path}
+        kwargs |= {"text_col": text_col, "label_col": label_col, "valid_col": valid_col}
+        kwargs |= {} if tok_text_col == "text" else {"tok_text_col": tok_text_col}
+        reading = FrameInput.take_from(kwargs)
+        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
+        return cls._of(assembly.loaders(reading.load(df, tok_tfm, text_vocab, labelled=not is_lm)))
 
     @classmethod
     def from_csv(
@@ -140,49 +93,54 @@ class LazyTextDataLoaders(DataLoaders):
         **kwargs: Any,  # As for `from_files`, but the text is by default in column 0 and the label in column 1
     ) -> Self:
         "Loaders of the rows of a CSV file."
-        file = Path(path).expanduser() / csv_fname
-        if Path(path).is_file():
-            raise NotADirectoryError(f"{path} is a file. Pass its folder and csv_fname=, or use `from_files`.")
         if kwargs.get("tok_text_col") == "text":
             del kwargs["tok_text_col"]
-        label_col = _label_col(kwargs.pop("label_col", None), 1, kwargs.get("is_lm", False))
-        dialect: dict[str, Any] = {"format": "csv", "header": header, "delimiter": delimiter, "quoting": quoting}
-        return cls.from_files(file, kwargs.pop("text_col", 0), label_col, path=path, **dialect, **kwargs)
+        kwargs |= {"csv_fname": csv_fname, "header": header, "delimiter": delimiter, "quoting": quoting}
+        return cls._from_table(CsvInput.take_from(kwargs), path, **kwargs)
 
     @classmethod
-    @delegates(StoreOptions, keep=True)
+    @delegates(FilesInput, keep=True)
     def from_files(
         cls,
         files: Any,  # A path or a pattern, or a list of them: JSON Lines, Parquet, CSV, TSV or text, also as .gz
         text_col: Any = "text",
         label_col: Any = None,  # By default 'label' for a classifier
-        *,
+        **kwargs: Any,
+    ) -> Self:
+        "Loaders of the rows of `files`; in a text file each line is a row. The other arguments are as in `from_df`."
+        kwargs |= {"text_col": text_col, "label_col": label_col}
+        return cls._from_table(FilesInput.take_from(kwargs), files, **kwargs)
+
+    @classmethod
+    @delegates(DatasetInput, keep=True)
+    def from_dataset(
+        cls,
+        ds: Any,  # A `Dataset` of Hugging Face's datasets
+        text_col: Any = "text",
+        label_col: Any = None,  # By default 'label' for a classifier
+        **kwargs: Any,
+    ) -> Self:
+        "Loaders of the rows of `ds`. The other arguments are as in `from_df`."
+        kwargs |= {"text_col": text_col, "label_col": label_col}
+        return cls._from_table(DatasetInput.take_from(kwargs), ds, **kwargs)
+
+    @classmethod
+    def _from_table(
+        cls,
+        reading: FilesInput | DatasetInput,
+        table: Any,
+        /,
         is_lm: bool = False,
-        valid_pct: float = 0.2,
-        seed: int | None = None,
-        valid_col: Any = None,
-        splitter: Callable | None = None,  # A fastai splitter; it gets each document's `Origin`
         label_delim: str | None = None,
         y_block: Any = None,
         text_vocab: Any = None,
         tok_tfm: Any = None,
         seq_len: int = 72,
         backwards: bool = False,
-        format: str | None = None,  # 'jsonl', 'parquet', 'csv' or 'text'; by default from each file's name
-        header: int | str | None = "infer",  # For CSV: the number of the header row, or `None` if there is none
-        delimiter: str | None = None,  # For CSV: by default a comma, tab, semicolon or bar, whichever fits
-        quoting: int = csv.QUOTE_MINIMAL,  # For CSV
         **kwargs: Any,
     ) -> Self:
-        "Loaders of the rows of `files`; in a text file each line is a row. The other arguments are as in `from_df`."
-        options = StoreOptions.take_from(kwargs)
-        columns = Columns(text_col, _label_col(label_col, "label", is_lm), valid_col)
         assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
-        check_valid_pct(valid_pct)
-        source = FileSource(files, columns, options.reader(), CsvOptions(header, delimiter, quoting), format)
-        store, encoder = options.open(source, tok_tfm, text_vocab)
-        split = _split(store, valid_pct, seed, valid_col is not None, splitter)
-        return cls._of(assembly.loaders(store, split, Coder(store, encoder)))
+        return cls._of(assembly.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm)))
 
     @classmethod
     def from_store(
@@ -206,18 +164,11 @@ class LazyTextDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders of a finished `store`. The other arguments are as in `from_files`."
-        store = store if isinstance(store, TokenStore) else TokenStore(store)
-        is_lm = labels is None and store.labels is None if is_lm is None else is_lm
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
-        check_valid_pct(valid_pct)
-        if text_vocab is not None and as_vocab(text_vocab) != store.vocab:
-            raise ValueError(f"The store in {store.path} has another vocabulary. Build one with vocab=text_vocab.")
-        coder = Coder(store, None if tok is None and rules is None else encoder_for(store, tok, rules))
-        of_folder = store.manifest["recipe"].get("label_col") == "folder"
-        split = folder_split(store, train, valid) if of_folder and valid_pct is None and splitter is None else None
-        if split is None or not any(map(len, split)):
-            split = _split(store, 0.2 if valid_pct is None else valid_pct, seed, valid_pct is None, splitter)
-        return cls._of(assembly.loaders(store, split, coder, labels))
+        kwargs |= {"labels": labels, "rules": rules, "train": train, "valid": valid}
+        kwargs |= {"valid_pct": valid_pct, "seed": seed, "splitter": splitter}
+        data = StoreInput.take_from(kwargs).load(store, tok, text_vocab)
+        is_lm = labels is None and data.store.labels is None if is_lm is None else is_lm
+        return cls._of(Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim).loaders(data))
 
     def test_dl(
         self,
