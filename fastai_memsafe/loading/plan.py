@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     idxs: np.ndarray | None  # Each row's position in the dataset, if known; for a language model, its window number
     skipped: np.ndarray = NO_ITEMS  # The positions that raised `SkipItemException`
     number: int = 0  # Its place in this rank's share of the epoch
+    errors: tuple[tuple[int, str], ...] = ()  # The position and the error of each item that could not be loaded
 
 
 class Windows(NamedTuple):
@@ -65,6 +66,8 @@ class Plan(ABC):
     order: np.ndarray | None = None  # The positions of all rows in turn, if the plan lists them
     has_positions = True  # Whether `Batch.idxs` is known
     seekable = True  # Whether any batch can be read on its own, and so in any worker
+    drops_errors = False  # Whether `read` leaves out an item that raises, and lists it in `Batch.errors`
+    token_targets = False  # Whether each row has a target for each token, of which those of -100 do not count
 
     @abstractmethod
     def read(self, numbers: range) -> Iterator[Batch]:
@@ -92,9 +95,16 @@ class PickedPlan(Plan):
     "The batches `numbers` of `whole`."
 
     def __init__(self, whole: Plan, numbers: Sequence[int] | np.ndarray, share: Share) -> None:
-        self.whole, self.numbers, self.share = whole, numbers, share
-        self.dl, self.n_rows, self.order = whole.dl, whole.n_rows, whole.order
+        self.whole = whole
+        self.numbers = numbers
+        self.share = share
         self.n_batches = len(numbers)
+        self.dl = whole.dl
+        self.n_rows = whole.n_rows
+        self.order = whole.order
+        self.windows = whole.windows
+        self.drops_errors = whole.drops_errors
+        self.token_targets = whole.token_targets
 
     def read(self, numbers: range) -> Iterator[Batch]:
         for step in numbers:
@@ -105,7 +115,14 @@ class PickedPlan(Plan):
 
 # %% ../../nbs/api/loading/plan.ipynb #5eb2466c
 class PlannedLoader:
-    "A fastai loader that plans its own epochs."
+    "A fastai loader that plans its own epochs. For given items and settings, `seed` and `epoch` fix the coming one."
+
+    seed: int
+    epoch: int
+
+    def set_epoch(self, epoch: int) -> None:
+        "Give the next pass the order of epoch number `epoch`."
+        self.epoch = epoch
 
     def plan_epoch(self) -> Plan:
         "The coming epoch, which then counts as begun."
