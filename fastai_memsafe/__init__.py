@@ -2,4 +2,6 @@
 
 __version__ = "0.1.0"
 
-from . import _moved as _moved  # makes the import paths of earlier releases work
+from . import _moved
+
+_moved.install()
