@@ -27,9 +27,10 @@ from fastai_memsafe.text.sampling.splits import (
     random_split,
     splitter_split,
 )
+from .sources.delimited import CsvOptions
 from .sources.documents import Columns
-from .sources.formats import CsvOptions
-from .sources.kinds import FileSource, FolderSource, FrameSource
+from .sources.frames import DatasetSource, FrameSource
+from .sources.kinds import FileSource, FolderSource
 from .store.build import as_vocab
 from .store.options import StoreOptions
 from .store.token_store import TokenStore
@@ -126,7 +127,7 @@ class DatasetInput(TableInput):
     "The rows of a Hugging Face `Dataset`. By default the label is in the column 'label'."
 
     def load(self, dataset: Any, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
-        source = FrameSource(dataset.to_pandas(), self.columns("label", labelled), self.reader())
+        source = DatasetSource(dataset, self.columns("label", labelled), self.reader())
         store, encoder = self.open(source, tok, vocab)
         split = self.split(store, self.valid_col is not None)
         return SplitStore(store, split, Coder(store, encoder), source.column_names())

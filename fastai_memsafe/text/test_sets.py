@@ -17,7 +17,9 @@ from fastcore.basics import listify
 from .datasets import Origins, StoredDataset, Task, TextDataset
 from .sources.decoding import TextReader
 from .sources.documents import Columns
-from .sources.kinds import FrameSource
+from .sources.file_readers import DocumentReader
+from .sources.frames import FrameSource
+from .sources.locations import stat_file
 from .store.token_store import Origin, TokenStore
 from .targets import Labels
 
@@ -54,7 +56,8 @@ def _check_vocab(task: Task, store: TokenStore) -> None:
 def _encode(task: Task, item: Any, i: int) -> Any:
     reader = TextReader()
     if isinstance(item, os.PathLike) and not isinstance(item, Origin):
-        return task.coder.encode(reader.clean(reader.read(Path(item)), item, line=1) or "", as_stored=True)
+        (document,) = DocumentReader(reader).documents(stat_file("", os.fspath(item)))
+        return task.coder.encode(document.text, as_stored=True)
     if isinstance(item, str):
         return task.coder.encode(reader.clean(item, "", i, multiline=False) or "")
     if isinstance(item, pd.Series):  # a row, as `learn.predict(df.iloc[0])` passes it

@@ -114,7 +114,7 @@ def test_the_named_arguments_fix_bad_bytes(tmp_path, fix, text):
         ("a.csv", b"body,label\none,a\n", "no column 'text'.*'body'"),
         ("a.csv", b'text,label\n"one,a\ntwo,a\n', "line 2.*broken"),
         ("a.csv", b"text,label\n", "no documents"),
-        ("a.jsonl.gz", gzip.compress(as_jsonl().encode())[:-20], "incomplete gzip"),
+        ("a.jsonl.gz", gzip.compress(as_jsonl().encode())[:-20], "damaged or incomplete"),
         ("a.parquet", b"not parquet", "not a Parquet file"),
         ("a.docx", b"", "format="),
     ],
@@ -128,7 +128,7 @@ def test_files_that_cannot_be_read(tmp_path, name, data, message):
 
 def test_a_huge_file_is_refused_without_reading_it(tmp_path):
     with (tmp_path / "dump.txt").open("wb") as file:
-        file.write(b"words " * 100)
+        file.write(b"words " * 2000)
         file.truncate(50 * 1024**3)  # sparse
     with pytest.raises(ValueError, match="dump.txt.*limit of 8.0 MB.*from_files"):
         LazyTextDataLoaders.from_folder(tmp_path, is_lm=True, **AS_IS)
