@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS := text_loaders text_tokenizing preds memory chart
 
-.PHONY: demo test lint exported bench docs
+.PHONY: demo test test-windows lint exported bench docs
 
 .venv/installed: settings.ini setup.py pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -15,6 +16,9 @@ test: lint exported
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/devices
+
+test-windows:
+	tests/under_wine.sh -m pytest $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -32,7 +36,7 @@ exported: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
-	for script in text_loaders text_tokenizing preds memory chart; do $(BIN)/python benchmarks/$$script.py || exit 1; done
+	for script in $(BENCHMARKS); do $(BIN)/python benchmarks/$$script.py || exit 1; done
 
 # The README's source lies in nbs/ and links from there, so its links get that prefix.
 docs: .venv/installed

@@ -32,7 +32,7 @@ MOVED = {
     "text.selections": ["text.sampling.selections"],
     "text.store": ["text.store.token_store"],
     "text.stream": ["text.sampling.stream"],
-    "text.tokenizers": ["text.tokenizers.encoders"],
+    "text.tokenizers": ["text.tokenizers.encoders", "text.tokenizers.huggingface"],
 }
 _ROOT = "fastai_memsafe."
 
