@@ -18,6 +18,7 @@ from fastcore.foundation import L
 
 from .store.token_store import TokenStore
 from .tokenizers.encoders import Encoder, make_encoder, restore_encoder
+from .tokenizers.huggingface import HuggingFaceTokenizer
 
 # %% ../../nbs/api/text/coder.ipynb #eedacb29
 def no_tokenizer(texts: Iterable[str]) -> NoReturn:
@@ -49,7 +50,8 @@ class Coder:
     "The vocabulary and tokenizer of `store`."
 
     def __init__(self, store: TokenStore, encoder: Encoder | None = None) -> None:
-        self.vocab, self.pad_id = store.vocab, store.pad_id
+        self.vocab = store.vocab
+        self.pad_id = store.pad_id
         self._store = store
         if encoder:
             self.tokenizer = encoder.transform()
@@ -63,13 +65,21 @@ class Coder:
         encoder = entry and restore_encoder(entry, self._store.path)
         return encoder.transform() if encoder else Tokenizer(no_tokenizer, rules=[])
 
+    @property
+    def hugging_face(self) -> HuggingFaceTokenizer | None:
+        "`tokenizer`, if it is Hugging Face's. No other kind is restored to find out."
+        if "tokenizer" not in vars(self) and (self._store.manifest["tokenizer"] or {}).get("kind") != "huggingface":
+            return None
+        return self.tokenizer if isinstance(self.tokenizer, HuggingFaceTokenizer) else None
+
     @cached_property
     def numericalize(self) -> Numericalize:
         return Numericalize(self.vocab)
 
     def encode(self, text: str, as_stored: bool = False) -> np.ndarray:
         "The ids of `text`. fastai applies its last rules to the tokens that it stores, but not to a plain string's."
-        words, numbers = self.tokenizer(text), self.numericalize.o2i
+        words = self.tokenizer(text)
+        numbers = self.numericalize.o2i
         if as_stored and type(self.tokenizer) is Tokenizer:
             words = map(compose(*defaults.text_postproc_rules), words)
         return np.array([numbers.get(word, 0) for word in words], np.int32)
