@@ -92,7 +92,7 @@ class SpacySplitter:
         return tokens, spaced
 
     def join_specials(self, tokens: list[str], spaced: set[int]) -> list[str]:
-        "The second pass. Longer matches come first, and even one that is no special case blocks those that it overlaps."
+        "The second pass. Longer matches come first, and each blocks those that it overlaps, even if it has spaces."
         if self.first_tokens.isdisjoint(tokens):
             return tokens
         covered: set[int] = set()

@@ -174,7 +174,7 @@ class LibraryRoute:
                 sample = text[self.until_sample : self.until_sample + SAMPLE_SIZE]
                 if not self.agrees(sample):
                     raise RouteDiffers(
-                        f"{self.name} gave other ids than the tokenizer itself for the text that begins {sample[:60]!r}. "
+                        f"{self.name} gave other ids than the tokenizer itself for the text {sample[:60]!r}... "
                         f"To build without {self.name}, set the environment variable {OPT_OUT}=1."
                     )
                 self.until_sample += max(len(sample) * MB // SAMPLE_SIZE, 1)
