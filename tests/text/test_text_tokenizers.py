@@ -26,8 +26,26 @@ SPACES = [*" " * 12, "  ", "\n", "\n\n", " \n ", "\t", "\r\n", "\xa0", "\x1c", "
 REPEATS = [*"aaab3_A", "aa", "aaa", "333", "xxrep", "xxbos", "xxwrep", "a a a", "b b", "a.", "é", "/", ".", "-"]
 SYMBOLS = [*":;()-_.'=<>*^38oOdDpx/\\#|@", ":)", "):", ":-", "e.g.", "p.m", "..", "'s", "n't"]
 HTML = ["&amp;", "amp;", "&", "lt;", "&#10;", "&#32", "nbsp;", "<br", "/>", "<br />", "@.@", "@-@", "\\n", '\\"', "..."]
-WORDS = ["don't", "U.S.", "5km", "a-b", "I'M", "The", "cannot", "US$", "http://a.b/c", "u:p@a-b.co", "EE.", "UU.", "z.B."]
-UNICODE = [*"ΣσİßǅÉ😀🎉中。가ー’“—…°²£\x00\x01\x7f\xad\u0301\u0323\u200b\u200d\u0378\u061d\u0898\ufffd\U0001fae8", "ΟΣ", "x" * 49]
+WORDS = [
+    "don't",
+    "U.S.",
+    "5km",
+    "a-b",
+    "I'M",
+    "The",
+    "cannot",
+    "US$",
+    "http://a.b/c",
+    "u:p@a-b.co",
+    "EE.",
+    "UU.",
+    "z.B.",
+]
+UNICODE = [
+    *"ΣσİßǅÉ😀🎉中。가ー’“—…°²£\x00\x01\x7f\xad\u0301\u0323\u200b\u200d\u0378\u061d\u0898\ufffd\U0001fae8",
+    "ΟΣ",
+    "x" * 49,
+]
 ALPHABETS = {
     "repeats": REPEATS,
     "symbols": SYMBOLS,
@@ -73,7 +91,18 @@ def test_the_word_cache_gives_stock_tokens(alphabet, monkeypatch):
 
 @pytest.mark.parametrize(
     "text",
-    ["a a a b b b", "a a a  b b b", "333 3", "x a:) )", "xxbos xxbos", "a\n/b", "a\xa0 \n b", "a a a. )", "b\x01", "\xa0"],
+    [
+        "a a a b b b",
+        "a a a  b b b",
+        "333 3",
+        "x a:) )",
+        "xxbos xxbos",
+        "a\n/b",
+        "a\xa0 \n b",
+        "a a a. )",
+        "b\x01",
+        "\xa0",
+    ],
 )
 def test_words_that_affect_their_neighbours(text):
     assert docs(make_encoder(SPACY)([text, text])) == [list(next(TokenizeWithRules(SPACY)([text])))] * 2
@@ -98,7 +127,10 @@ def with_own_patterns():
 @pytest.mark.parametrize("make", [lambda: SpacyTokenizer("es"), lambda: SpacyTokenizer("de"), with_own_patterns])
 def test_other_languages_and_patterns(make):
     tok = make()
-    texts = [*awkward(ALPHABETS["all"], 500), *awkward(["<a", "b>", "ee.", "uu.", "ab", "x", "-d", ")", "12", "m."], 500)]
+    texts = [
+        *awkward(ALPHABETS["all"], 500),
+        *awkward(["<a", "b>", "ee.", "uu.", "ab", "x", "-d", ")", "12", "m."], 500),
+    ]
     texts.append("ax" + "yz" * 50 + ")")
     encoder = make_encoder(tok)
     assert encoder.route == "word cache"
@@ -174,7 +206,9 @@ def bert(lowercase):
 
 def train(tok, trainer, special_tokens, **options):
     texts = [*paragraphs(30), *awkward(ALPHABETS["all"], 300, seed=9)]
-    tok.train_from_iterator(texts, trainer(vocab_size=900, special_tokens=special_tokens, show_progress=False, **options))
+    tok.train_from_iterator(
+        texts, trainer(vocab_size=900, special_tokens=special_tokens, show_progress=False, **options)
+    )
     return tok
 
 
@@ -281,6 +315,8 @@ def test_a_store_keeps_the_tokenizers_settings(tmp_path, split):
         assert coder.encode(text).tolist() == expected
         settings = coder.hugging_face.settings
         assert [settings[name] for name in ("eos_token_id", "padding_side", "model_max_length")] == [1, "left", 77]
-    other = PreTrainedTokenizerFast(tokenizer_object=tok.backend_tokenizer, **options | {"split_special_tokens": not split})
+    other = PreTrainedTokenizerFast(
+        tokenizer_object=tok.backend_tokenizer, **options | {"split_special_tokens": not split}
+    )
     with pytest.raises(FileExistsError, match="different tokenizer"):
         TokenStore.from_texts([text], tmp_path, other, key="v1")
