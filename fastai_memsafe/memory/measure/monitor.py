@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Protocol, Self
 
 from ...base.sizes import GB, MB
-from .processes import Glance, Probe
+from .processes import Counters, Probe
 
 # %% ../../../nbs/api/memory/measure/monitor.ipynb #14d6b77e
 class Watched(Protocol):
@@ -26,12 +26,12 @@ class Watched(Protocol):
         "Take an exact reading, with the workers paused if `pause`, and return the bytes left before an alarm."
 
     def tick(self) -> None:
-        "Called at every glance."
+        "Called at every look at the counters."
 
 # %% ../../../nbs/api/memory/measure/monitor.ipynb #946451a6
 TIME_SHARE = 0.003  # Of one core, for readings that nothing calls for
 MIN_PERIOD, MAX_PERIOD = 0.25, 30  # The seconds between those
-FASTEST_GROWTH = 4 * GB  # A second. It sets how often to glance.
+FASTEST_GROWTH = 4 * GB  # A second. It sets how often the counters are read.
 
 
 class Monitor:
@@ -48,7 +48,7 @@ class Monitor:
         self._wake, self._done = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="MemoryGuard", daemon=True)
         self._pids: list[int] = []
-        self._seen, self._highest, self._headroom, self._due = Glance(0), 0, 0.0, 0.0
+        self._seen, self._highest, self._headroom, self._due = Counters(0), 0, 0.0, 0.0
         self._urgent = False
 
     def __enter__(self) -> Self:
@@ -75,7 +75,7 @@ class Monitor:
         "Watch the present processes for growth. Workers that were forked right after a reading need no new one."
         with self.lock:
             self._pids = [self.probe.pid, *self.probe.find_children()]
-            self._seen = self.probe.glance(self._pids)
+            self._seen = self.probe.counters(self._pids)
             self._highest = max(self._highest, self._seen.rss)
 
     def read_soon(self) -> None:
@@ -95,8 +95,8 @@ class Monitor:
             with self.lock:
                 pass
 
-    def _glance(self) -> None:
-        now = self.probe.glance(self._pids)
+    def _check(self) -> None:
+        now = self.probe.counters(self._pids)
         seen = self._seen = self._seen._replace(system=min(self._seen.system, now.system))  # others may have freed some
         growth = max(now.rss - seen.rss, min(now.faulted - seen.faulted, now.system - seen.system))
         self._urgent = growth > max(self._headroom, MB)
@@ -111,7 +111,7 @@ class Monitor:
                 self._wake.clear()
                 with self.lock:
                     if not self._done:
-                        self._glance()
+                        self._check()
                         self.watched.tick()
         except Exception as error:  # the training is worth more than its guard
             warnings.warn(f"MemoryGuard cannot measure the rest of this pass: {error!r}", stacklevel=1)
