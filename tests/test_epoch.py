@@ -141,6 +141,19 @@ def test_a_worker_that_hangs_again_ends_the_pass_with_its_stack():
         list(Epoch(plan, stall_after=0.3))
 
 
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("bs, work, seconds", [(30, time.sleep, 0.06), (1, compute, 1.2)])
+def test_a_slow_worker_that_gets_on_or_computes_is_left_alone(bs, work, seconds):
+    dl = DataLoader(list(range(bs)), bs=bs, num_workers=1, after_item=lambda i: work(seconds) or i)
+    assert [batch.data.tolist() for batch in Epoch(plan_for(dl), stall_after=0.8)] == [list(range(bs))]
+
+
 @pytest.mark.parametrize(
     "cause, counts", [("killed", [8, 7, 3, 1]), ("shm", [8, 7, 3, 1, 0]), ("crashed", [8, 8]), ("hung", [8, 8])]
 )

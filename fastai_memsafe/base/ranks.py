@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -39,21 +40,40 @@ def current_share() -> Share:
     "This process's place in the live process group; the whole job if there is none."
     return Share(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else WHOLE
 
-# %% ../../nbs/api/base/ranks.ipynb #a25dece3
+# %% ../../nbs/api/base/ranks.ipynb #55758376
+def _group_on_cpu() -> "dist.ProcessGroup | None":
+    "A gloo group of all ranks; `None` where gloo cannot connect them. All ranks must call it."
+    return dist.group.WORLD if "gloo" in dist.get_backend() else _gloo_beside(dist.group.WORLD)
+
+
+@lru_cache(maxsize=1)  # by `world`, since a process may set up its ranks more than once
+def _gloo_beside(world: "dist.ProcessGroup") -> "dist.ProcessGroup | None":
+    try:
+        return dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        warnings.warn(
+            f"The ranks cannot connect over gloo ({error}), so they talk through their GPUs, which is slower. "
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines.",
+            stacklevel=1,
+        )
+        return None
+
+
 def all_gather(value: Any) -> list[Any]:
-    "Every rank's `value`, in rank order. All ranks must call it."
+    "Every rank's small `value`, in rank order. All ranks must call it."
     values = [value] * current_share().world
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _group_on_cpu())
     return values
 
-# %% ../../nbs/api/base/ranks.ipynb #54462ccb
+
 def _any_rank(*flags: bool) -> list[bool]:
     "For each of the `flags`, whether any rank has it set. All ranks must call it. Cheap enough for every batch."
     if current_share().world == 1:
         return list(flags)
-    votes = torch.tensor(flags, dtype=torch.int32, device="cpu" if "gloo" in dist.get_backend() else "cuda")
-    dist.all_reduce(votes, dist.ReduceOp.MAX)
+    group = _group_on_cpu()
+    votes = torch.tensor(flags, dtype=torch.int32, device="cuda" if group is None else "cpu")
+    dist.all_reduce(votes, dist.ReduceOp.MAX, group)
     return votes.bool().tolist()
 
 # %% ../../nbs/api/base/ranks.ipynb #a0b0962f

@@ -58,6 +58,7 @@ def _serve(pipe: Connection, function: Callable, folder: str) -> None:
     if sys.platform == "linux":  # a paused worker has to wake up to see that its parent is gone
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     if sys.platform != "win32":
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm's warning goes to every process of the job
         faulthandler.register(signal.SIGUSR2, Path(folder, f"stack-{os.getpid()}").open("w"), all_threads=False)  # noqa: SIM115
     torch.set_num_threads(1)
     sys.setswitchinterval(0.0005)  # a second thread hands over the tensors, and the model waits for its every turn
@@ -134,10 +135,11 @@ class Worker:
                 return self._stack_file.read_text()[before:].partition(f'  File "{__file__}"')[0].rstrip()
         return ""
 
-    def is_computing(self) -> bool:
+    def cpu_seconds(self) -> float:
+        "The time for which the worker, and the programs that it has run, have computed."
         with suppress(psutil.Error):
-            return self._handle.cpu_percent(1) > 0
-        return False
+            return sum(self._handle.cpu_times()[:4])
+        return 0
 
     @contextmanager
     def paused(self) -> Iterator[None]:

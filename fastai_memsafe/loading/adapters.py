@@ -15,7 +15,7 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import set_num_threads, set_seed, to_device
-from fastcore.imports import IN_NOTEBOOK
+from fastcore.imports import IN_NOTEBOOK, noop
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 from torch.utils.data import DataLoader as TorchLoader
 
@@ -68,6 +68,12 @@ class Adapter:
 
     def prepare_worker(self, number: int, n_workers: int, seed: int) -> None:
         "Set this process up as worker `number`, as the loader would."
+
+    def confine(self) -> None:
+        "Have the loader load in this process, and stay off the GPU. Call it only in a worker: it cannot be undone."
+        self.set_workers(0)
+        self.settings.timeout = 0
+        self.settings.pin_memory = False
 
     def finish(self, data: Any) -> Any:
         "Make a planned batch ready for the model."
@@ -140,6 +146,11 @@ class FastaiAdapter(Adapter):
         self.dl.num_workers, self.dl.offs = n_workers, number
         set_seed(seed + number)
         self.dl.wif()
+
+    def confine(self) -> None:
+        super().confine()
+        self.dl.after_batch = noop  # first, or the next line would move the batch transforms' tensors
+        self.dl.device = None
 
     def finish(self, data: Any) -> Any:
         dl = self.dl

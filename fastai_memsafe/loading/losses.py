@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['UnloadableBatch', 'Losses']
 
-# %% ../../nbs/api/loading/losses.ipynb #d8fb3e10
+# %% ../../nbs/api/loading/losses.ipynb #9e696a8f
+import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 from ..base.workers import Worker, WorkerLost
 from .plan import Plan
@@ -27,6 +29,10 @@ _REMEDIES = {
 }
 
 
+_BUSY = 0.02  # The share of a core from which a worker counts as computing
+_longest_waits: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # By loader, so that each epoch knows its pace
+
+
 class Losses:
     "Watches the workers of one epoch of `plan`."
 
@@ -34,6 +40,8 @@ class Losses:
         self.plan, self.stall_after, self.timeout = plan, stall_after, timeout
         self.positions: list[Position] = []  # Of the running workers
         self._longest_wait = 0.0
+        with suppress(TypeError):  # a list of batches, which has no workers either
+            self._longest_wait = _longest_waits.get(plan.dl, 0.0)
         self._number = 0  # The batch that the last lost worker was making
         self._fatal: set[int] = set()  # Those of all earlier ones
         self._done_at_loss: int | None = None
@@ -76,11 +84,25 @@ class Losses:
 
     def _wait(self, worker: Worker, position: Position) -> None:
         began = time.monotonic()
-        while not worker.wait(min(self.timeout or self.stall_after, 1)):
-            waited, again = time.monotonic() - began, position.read()[0] in self._fatal
-            if self.timeout and waited >= self.timeout:
+        interval = min(self.timeout or self.stall_after, 1)
+        place = None
+        stuck = cpu_before = 0.0
+        while not worker.wait(interval):
+            if self.timeout and time.monotonic() - began >= self.timeout:
                 raise RuntimeError(f"DataLoader timed out after {self.timeout} seconds")
-            patience = max(self.stall_after * (10 if again else 1), 10 * self._longest_wait)
-            if not self.timeout and waited > patience and not (again and worker.is_computing()):
-                raise WorkerLost(f"a worker hung for {waited:.0f} s", "hung")
-        self._longest_wait = max(self._longest_wait, time.monotonic() - began)
+            if (now := position.read()) != place:
+                place, stuck, cpu_before = now, 0, worker.cpu_seconds()
+                continue
+            stuck += interval  # not by the clock, which also runs while the whole job is suspended
+            computing = worker.cpu_seconds() - cpu_before > _BUSY * stuck
+            if not self.timeout and stuck > self._patience(now[0] in self._fatal, computing):
+                raise WorkerLost(f"a worker hung for {stuck:.0f} s", "hung")
+        if (waited := time.monotonic() - began) > self._longest_wait:
+            self._longest_wait = waited
+            with suppress(TypeError):
+                _longest_waits[self.plan.dl] = waited
+
+    def _patience(self, again: bool, computing: bool) -> float:
+        if again and computing:
+            return math.inf
+        return max(self.stall_after * (10 if again or computing else 1), 10 * self._longest_wait)

@@ -27,6 +27,5 @@ class Trial:
     def _sizes(self) -> Iterator[int]:
         loader = adapt(self.plan.dl)
         loader.prepare_worker(0, 1, self.seed)  # datasets often open their files or caches only in a worker
-        loader.set_workers(0)
-        loader.settings.timeout, loader.settings.pin_memory = 0, False
+        loader.confine()
         return (tensor_bytes(batch.data) for batch in self.plan.read(range(self.plan.n_batches or 2)))
