@@ -49,6 +49,12 @@ class TokenStore:
         self.id: str = self.manifest["id"]
         self.n_tokens: int = self.manifest["n_tokens"]
         self.pad_id: int = self.manifest["pad_id"]
+        self.eos_id: int | None = self.manifest.get("eos_id")
+        self.generations: tuple[int, ...] = tuple(self.manifest.get("generations", [len(self)]))
+        self.label_types: list[str] | None = self.manifest["label_types"]
+        self.columns: dict[str, list] = self.manifest["columns"]
+        self.recipe: dict[str, Any] = self.manifest["recipe"]
+        self.tokenizer_entry: dict[str, Any] | None = self.manifest["tokenizer"]
         self.vocab: list[str] = read_json(self.path / "vocab.json")
         self.tokens, self.offsets, self.origins = map(self._array, ("tokens", "offsets", "origins"))
         self.files = JsonColumn(self.path, "files")
