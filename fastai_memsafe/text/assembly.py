@@ -54,8 +54,14 @@ class Assembly:
         task = Task(data.coder, targets, self.backwards, **data.columns)
         subsets = _Subsets([StoredDataset(store, task, selection, labels, i) for i, selection in enumerate(split)])
         if targets is None:
-            return subsets.dataloaders(dl_type=LazyLMDataLoader, seq_len=self.seq_len, **options)
-        padding = Pad_Chunk(pad_idx=store.pad_id, seq_len=self.seq_len)
+            dls = subsets.dataloaders(dl_type=LazyLMDataLoader, seq_len=self.seq_len, **options)
+        else:
+            dls = self._classifier_loaders(subsets, targets, store.pad_id, options)
+        data.warn_of_empty_validation(dls.valid)
+        return dls
+
+    def _classifier_loaders(self, subsets: _Subsets, targets: Targets, pad_id: int, options: dict) -> DataLoaders:
+        padding = Pad_Chunk(pad_idx=pad_id, seq_len=self.seq_len)
         tfms = {"after_item": targets.item_tfms, "before_batch": padding, "after_batch": targets.batch_tfms}
         dls = subsets.dataloaders(dl_type=LazySortedDL, **(tfms | options))
         if not len(dls.train):
@@ -63,10 +69,10 @@ class Assembly:
                 f"The training set has {dls.train.n:,} documents, fewer than one batch of bs={dls.train.bs}. Use a "
                 "smaller bs or more documents."
             )
-        if store.pad_id != 1:
+        if pad_id != 1:
             warnings.warn(
-                f"These batches are padded with id {store.pad_id}, but `text_classifier_learner` assumes 1. After "
+                f"These batches are padded with id {pad_id}, but `text_classifier_learner` assumes 1. After "
                 "making the learner, set `learn.model[0].pad_idx = dls.pad_id`.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return dls

@@ -21,7 +21,7 @@ from fastcore.meta import delegates
 from .assembly import Assembly
 from .inputs import CsvInput, DatasetInput, FilesInput, FolderInput, FrameInput, StoreInput
 from .store.token_store import TokenStore
-from .test_sets import make_test_set
+from .test_sets import ReadOptions, make_test_set
 
 # %% ../../nbs/api/text/factories.ipynb #9ac011e8
 class LazyTextDataLoaders(DataLoaders):
@@ -31,7 +31,7 @@ class LazyTextDataLoaders(DataLoaders):
     @delegates(FolderInput, keep=True)
     def from_folder(
         cls,
-        path: str | os.PathLike,  # Holds `.txt` files at any depth, each labelled with the name of its folder
+        path: str | os.PathLike,  # A folder, an archive or a URL; each text is labelled with the name of its folder
         train: str = "train",  # These two folders make the split, unless `valid_pct` or `splitter` does
         valid: str = "valid",
         valid_pct: float | None = None,  # The share of documents to draw for validation
@@ -102,7 +102,7 @@ class LazyTextDataLoaders(DataLoaders):
     @delegates(FilesInput, keep=True)
     def from_files(
         cls,
-        files: Any,  # A path or a pattern, or a list of them: JSON Lines, Parquet, CSV, TSV or text, also as .gz
+        files: Any,  # A path, a URL or a pattern, or a list of them: JSON, Parquet, Arrow, CSV, text or archives
         text_col: Any = "text",
         label_col: Any = None,  # By default 'label' for a classifier
         **kwargs: Any,
@@ -172,15 +172,15 @@ class LazyTextDataLoaders(DataLoaders):
 
     def test_dl(
         self,
-        test_items: Any,  # Strings, paths, a DataFrame, a store with the same vocabulary, or some of a loader's `items`
+        test_items: Any,  # Strings, paths of texts or tables, a DataFrame, a `Dataset`, a store, or a loader's `items`
         rm_type_tfms: None = None,  # Not supported
         with_labels: bool = False,
-        **kwargs: Any,  # For the loader
+        **kwargs: Any,  # For the loader; and for files, those of `ReadOptions`
     ) -> Any:
         "A loader like the validation loader, of `test_items`."
         if rm_type_tfms is not None:
             raise TypeError("LazyTextDataLoaders does not support rm_type_tfms=. Leave it out.")
-        dataset = make_test_set(self.valid_ds.task, test_items, with_labels)
+        dataset = make_test_set(self.valid_ds.task, test_items, with_labels, ReadOptions.take_from(kwargs))
         # Only `Interpretation` passes `process`. It pairs the rows with its losses unsorted, so keep their order.
         if kwargs.pop("process", None) is not None and self.valid_ds.task.targets:
             kwargs["get_idxs"] = partial(np.arange, len(dataset))

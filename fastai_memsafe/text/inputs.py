@@ -6,15 +6,19 @@
 __all__ = ['SplitStore', 'SplitOptions', 'FolderInput', 'TableInput', 'FrameInput', 'DatasetInput', 'FilesInput', 'CsvInput',
            'StoreInput']
 
-# %% ../../nbs/api/text/inputs.ipynb #f3926d8c
+# %% ../../nbs/api/text/inputs.ipynb #e9bb5a46
 import csv
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+import warnings
+from collections.abc import Callable, Iterable, Sequence, Sized
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
+from fastcore.basics import listify
+from fastcore.foundation import L
 
 from .coder import Coder, encoder_for
 from .datasets import StoredDataset
@@ -23,7 +27,6 @@ from fastai_memsafe.text.sampling.splits import (
     Split,
     check_valid_pct,
     folder_split,
-    listed_files,
     random_split,
     splitter_split,
 )
@@ -31,6 +34,7 @@ from .sources.delimited import CsvOptions
 from .sources.documents import Columns
 from .sources.frames import DatasetSource, FrameSource
 from .sources.kinds import FileSource, FolderSource
+from .sources.locations import is_url, walk
 from .store.build import as_vocab
 from .store.options import StoreOptions
 from .store.token_store import TokenStore
@@ -46,6 +50,16 @@ class SplitStore:
     columns: dict[str, list]  # The names of `text_col` and `label_col`, by which a test set is read
     labels: Any = None  # One for each document, if they are not the store's own
     path: str | os.PathLike = "."  # Where a learner saves its models, unless the user says otherwise
+    wants_validation: bool = True  # False if the user asked for no validation set
+
+    def warn_of_empty_validation(self, valid_loader: Sized) -> None:
+        if self.wants_validation and not len(valid_loader):
+            warnings.warn(
+                f"The validation set has {len(self.split[1]):,} of the {len(self.store):,} documents, which makes no "
+                "batch, so there will be no validation loss or metrics. Give it more documents or use a smaller batch; "
+                "for no validation, pass valid_pct=0.",
+                stacklevel=4,
+            )
 
 
 @dataclass(kw_only=True)
@@ -67,6 +81,14 @@ class SplitOptions:
             return Listed(store.split[0]), Listed(store.split[1])
         return random_split(store, 0.2 if self.valid_pct is None else self.valid_pct, self.seed)
 
+    def result(self, store: TokenStore, split: Split, coder: Coder, columns: dict, **others: Any) -> SplitStore:
+        return SplitStore(store, split, coder, columns, wants_validation=self.valid_pct != 0, **others)
+
+    def refuse_other_splits(self, chosen: str) -> None:
+        if self.valid_pct or self.splitter is not None:
+            other = "valid_pct" if self.valid_pct else "splitter"
+            raise ValueError(f"{chosen}= makes the validation set. Leave out {other}=.")
+
 # %% ../../nbs/api/text/inputs.ipynb #0dd50487
 @dataclass(kw_only=True)
 class FolderInput(SplitOptions, StoreOptions):
@@ -74,37 +96,61 @@ class FolderInput(SplitOptions, StoreOptions):
 
     train: str = "train"  # These two folders make the split, unless `valid_pct` or `splitter` does
     valid: str = "valid"
+    extensions: str | Iterable[str] | None = None  # The endings of the files to read; by default '.txt'
 
     def load(self, path: str | os.PathLike, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
-        path = Path(path).expanduser()
-        source = FolderSource(path, self.reader())
-        missing = [name for name in (self.train, self.valid) if not (path / name).is_dir()]
-        if self.valid_pct is None and self.splitter is None and missing:
-            raise FileNotFoundError(
-                f"{path} has no folder {missing[0]!r}. Name the two folders with train= and valid=, or pass valid_pct=."
-            )
+        path = path if is_url(path) else Path(path).expanduser()
+        source = FolderSource(path, self.reader(), self.extensions)
+        by_folder = self.valid_pct is None and self.splitter is None
+        for name in (self.train, self.valid) if by_folder and source.is_local_folder else ():
+            if not Path(path, name).is_dir():
+                raise FileNotFoundError(f"{path} has no folder {name!r}. {_FOLDER_REMEDY}")
         store, encoder = self.open(source, tok, vocab)
-        if self.splitter is not None:
-            folders = [self.train, self.valid] if self.valid_pct is None and self.train not in missing else None
-            split = splitter_split(store, self.splitter, *listed_files(store, path, folders))
-        elif self.valid_pct is None:
-            split = folder_split(store, self.train, self.valid)
+        if by_folder:
+            split = _split_by_folder(store, self.train, self.valid)
+        elif self.splitter is not None and source.is_local_folder:
+            split = splitter_split(store, self.splitter, *self._stock_files(store, Path(path), source.extensions))
         else:
             split = self.split(store, as_stored=False)
-        return SplitStore(store, split, Coder(store, encoder), {}, path=path)
+        if split is None:
+            raise FileNotFoundError(f"{source.describe()} has no texts in a folder {self.train!r}. {_FOLDER_REMEDY}")
+        return self.result(store, split, Coder(store, encoder), {}, path=path if source.is_local_folder else ".")
+
+    def _stock_files(self, store: TokenStore, path: Path, extensions: tuple[str, ...]) -> tuple[L, np.ndarray]:
+        "The files as stock fastai lists them, so that a splitter picks the same ones; and their documents."
+        numbers = {name: doc for doc, name in enumerate(store.files)}
+        only_two = self.valid_pct is None and (path / self.train).is_dir()
+        folders = (f"{self.train}/", f"{self.valid}/") if only_two else ""
+        found = (name for name, _ in walk(str(path), extensions, order=list))
+        names = [name for name in found if name in numbers and name.startswith(folders)]
+        return L(path / name for name in names), np.array([numbers[name] for name in names], np.int64)
+
+
+_FOLDER_REMEDY = "Name the two folders with train= and valid=, or pass valid_pct=."
+
+
+def _split_by_folder(store: TokenStore, train: str, valid: str) -> Split | None:
+    "The split by two folders, if there are such. They may lie in one top folder, as they do in most archives."
+    if any(map(len, split := folder_split(store, train, valid))):
+        return split
+    top = store.files[0].partition("/")[0] + "/"
+    if all(name.startswith(top) for name in store.files):
+        split = folder_split(store, top + train, top + valid)
+    return split if any(map(len, split)) else None
 
 # %% ../../nbs/api/text/inputs.ipynb #40111f5f
 @dataclass(kw_only=True)
 class TableInput(SplitOptions, StoreOptions):
     "The rows of a table."
 
-    text_col: Any = "text"  # A name or a position, or a list of them
+    text_col: Any = "text"  # A name, a position or a nested field such as 'meta.body', or a list of them
     label_col: Any = None  # The same
     valid_col: Any = None  # A column that is true for the validation set
+    ids_col: Any = None  # A column of token ids, in place of the text
 
     def columns(self, default_label: str | int, labelled: bool) -> Columns:
         label_col = default_label if self.label_col is None and labelled else self.label_col
-        return Columns(self.text_col, label_col, self.valid_col)
+        return Columns(self.text_col, label_col, self.valid_col, self.ids_col)
 
 
 @dataclass(kw_only=True)
@@ -119,25 +165,32 @@ class FrameInput(TableInput):
         if self.splitter is not None and len(store) < len(df):  # some rows were skipped
             df = df.iloc[[store.origin(doc).line for doc in range(len(store))]]
         split = self.split(store, self.valid_col is not None, df)
-        return SplitStore(store, split, Coder(store, encoder), source.column_names())
+        return self.result(store, split, Coder(store, encoder), source.column_names())
 
 
 @dataclass(kw_only=True)
 class DatasetInput(TableInput):
     "The rows of a Hugging Face `Dataset`. By default the label is in the column 'label'."
 
+    valid_ds: Any = None  # Another `Dataset`, which is the validation set
+
     def load(self, dataset: Any, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
-        source = DatasetSource(dataset, self.columns("label", labelled), self.reader())
+        if self.valid_ds is not None:
+            self.refuse_other_splits("valid_ds")
+        source = DatasetSource(dataset, self.columns("label", labelled), self.reader(), self.valid_ds)
         store, encoder = self.open(source, tok, vocab)
-        split = self.split(store, self.valid_col is not None)
-        return SplitStore(store, split, Coder(store, encoder), source.column_names())
+        split = self.split(store, self.valid_col is not None or self.valid_ds is not None)
+        return self.result(store, split, Coder(store, encoder), source.column_names())
 
 
 @dataclass(kw_only=True)
 class FilesInput(TableInput):
     "The rows of files. By default the label is in the column 'label'."
 
-    format: str | None = None  # 'jsonl', 'parquet', 'csv' or 'text'; by default from each file's name
+    valid_files: Any = None  # The files of the validation set
+    format: str | None = None  # 'jsonl', 'parquet', 'arrow', 'csv', 'text', 'blocks' or 'document'; by default by name
+    extensions: str | Iterable[str] | None = None  # For archives: the endings of the files to read
+    field: str | None = None  # For JSON: the key of the list of rows, if they lie inside an object
     header: int | str | None = "infer"  # For CSV: the number of the header row, or `None` if there is none
     delimiter: str | None = None  # For CSV: by default a comma, tab, semicolon or bar, whichever fits
     quoting: int = csv.QUOTE_MINIMAL  # For CSV
@@ -146,10 +199,16 @@ class FilesInput(TableInput):
         return self._load(files, self.columns("label", labelled), tok, vocab)
 
     def _load(self, files: Any, columns: Columns, tok: Any, vocab: Any) -> SplitStore:
+        if self.valid_files is not None:
+            self.refuse_other_splits("valid_files")
         dialect = CsvOptions(self.header, self.delimiter, self.quoting)
-        store, encoder = self.open(FileSource(files, columns, self.reader(), dialect, self.format), tok, vocab)
-        split = self.split(store, self.valid_col is not None)
-        return SplitStore(store, split, Coder(store, encoder), store.manifest["columns"])
+        choices = {"valid_files": self.valid_files, "extensions": self.extensions, "field": self.field}
+        source = FileSource(files, columns, self.reader(), dialect, self.format, **choices)
+        if self.splitter is None:
+            source.warn_of_pooled_splits()
+        store, encoder = self.open(source, tok, vocab)
+        split = self.split(store, self.valid_col is not None or self.valid_files is not None)
+        return self.result(store, split, Coder(store, encoder), store.manifest["columns"])
 
 
 @dataclass(kw_only=True)
@@ -163,9 +222,17 @@ class CsvInput(FilesInput):
     def load(self, path: str | os.PathLike, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
         if Path(path).is_file():
             raise NotADirectoryError(f"{path} is a file. Pass its folder and csv_fname=, or use `from_files`.")
-        data = self._load(Path(path).expanduser() / self.csv_fname, self.columns(1, labelled), tok, vocab)
-        data.path = path
+        given = self.valid_files
+        in_folder = replace(self, valid_files=None if given is None else [_inside(path, f) for f in listify(given)])
+        data = in_folder._load(_inside(path, self.csv_fname), self.columns(1, labelled), tok, vocab)
+        data.path = "." if is_url(path) else path
         return data
+
+
+def _inside(folder: str | os.PathLike, file: str | os.PathLike) -> str | Path:
+    if is_url(file):
+        return str(file)
+    return f"{str(folder).rstrip('/')}/{file}" if is_url(folder) else Path(folder).expanduser() / file
 
 # %% ../../nbs/api/text/inputs.ipynb #c96a5c2f
 @dataclass(kw_only=True)
@@ -187,12 +254,11 @@ class StoreInput(SplitOptions):
         if vocab is not None and as_vocab(vocab) != store.vocab:
             raise ValueError(f"The store in {store.path} has another vocabulary. Build one with vocab=text_vocab.")
         coder = Coder(store, None if tok is None and self.rules is None else encoder_for(store, tok, self.rules))
-        return SplitStore(store, self._split_of(store), coder, store.manifest["columns"], self.labels)
+        return self.result(store, self._split_of(store), coder, store.manifest["columns"], labels=self.labels)
 
     def _split_of(self, store: TokenStore) -> Split:
         of_folder = store.manifest["recipe"].get("label_col") == "folder"
-        if of_folder and self.valid_pct is None and self.splitter is None:
-            split = folder_split(store, self.train, self.valid)
-            if any(map(len, split)):
-                return split
+        by_folder = of_folder and self.valid_pct is None and self.splitter is None
+        if by_folder and (split := _split_by_folder(store, self.train, self.valid)):
+            return split
         return self.split(store, as_stored=self.valid_pct is None)

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Labels', 'Targets', 'choose_block']
 
-# %% ../../nbs/api/text/targets.ipynb #15a8fd74
+# %% ../../nbs/api/text/targets.ipynb #d3c4f173
+import json
 import math
 import re
 import warnings
-from collections.abc import Iterable, Sized
+from collections.abc import Iterator, Sized
+from itertools import chain
 from typing import Any
 from unicodedata import normalize
 
@@ -18,20 +20,23 @@ import pandas as pd
 import torch
 from fastai.data.block import CategoryBlock, MultiCategoryBlock
 from fastai.data.core import TfmdLists
-from fastai.data.transforms import Categorize, MultiCategorize, OneHotEncode, RegressionSetup
+from fastai.data.transforms import Categorize, EncodedMultiCategorize, MultiCategorize, OneHotEncode, RegressionSetup
 from fastcore.basics import listify
 from fasttransform import compose_tfms
 
 from .sampling.selections import Selection
 from .sources.documents import plain_value
+from .store.json_column import as_number, spells_number
 from .store.token_store import TokenStore
 
-# %% ../../nbs/api/text/targets.ipynb #0d8f6141
-_MAYBE_EMPTY = re.compile(rb"""null|None|nan|["']\s*["']""")
+# %% ../../nbs/api/text/targets.ipynb #8ebc3a2f
+_ROWS_AT_ONCE = 512
 
 
 class Labels:
     "The label of each document of `store`: its own, or else the one in `given`."
+
+    as_text = False  # Whether a CSV file's cells stay as they are written, even in a column of numbers
 
     def __init__(self, store: TokenStore, given: Any = None) -> None:
         if given is None and store.labels is None:
@@ -43,57 +48,173 @@ class Labels:
         if isinstance(given, pd.Series | pd.DataFrame | np.ndarray | torch.Tensor):
             given = np.asarray(given)
             given = given[:, 0] if given.shape[1:] == (1,) else given
-        self.store, self.given = store, given
+        self.store = store
+        self.given = given
 
     def __getitem__(self, doc: int) -> Any:
-        return self.store.label(doc) if self.given is None else plain_value(self.given[doc])
+        if self.given is not None:
+            return plain_value(self.given[doc])
+        if not self.as_text or self.store.labels is None:
+            return self.store.label(doc)
+        cells = [text for text, _ in self.spellings(doc)]
+        return cells[0] if len(cells) == 1 else cells
 
-    def distinct(self, selection: Selection, like: re.Pattern | None = None) -> list[int]:
-        "One document for each label that occurs in `selection`; with `like`, only for labels that are written so."
-        found: dict[bytes, int] = {}
-        for _, docs in selection.scan():
-            pairs = zip(self._written(docs), docs.tolist(), strict=True)
-            found.update(pairs if like is None else (pair for pair in pairs if like.search(pair[0])))
-        return list(found.values())
+    def spellings(self, doc: int) -> list[tuple[Any, Any]]:
+        "Each of the label's cells as it is written, and as a value. They differ for the numbers of a CSV file."
+        if self.given is not None or self.store.labels is None:
+            return []
+        cells = self.store.labels[doc]
+        pairs = zip(cells, self.store.typed(cells), strict=True)
+        return [(value if value is None or value == cell else str(cell).strip(), value) for cell, value in pairs]
 
-    def _written(self, docs: np.ndarray) -> Iterable[bytes]:
-        if self.given is None and self.store.labels is not None:
-            return self.store.labels.lines(docs)
-        labels = (
-            self.given[docs].tolist() if isinstance(self.given, np.ndarray) else map(self.__getitem__, docs.tolist())
+    def scan(self, selection: Selection) -> Iterator[tuple[int, Any]]:
+        "The documents of `selection` with their labels as written. Many repeats of a label are left out."
+        for _, block in selection.scan():
+            for start in range(0, len(block), _ROWS_AT_ONCE):
+                docs = block[start : start + _ROWS_AT_ONCE]
+                yield from self._stored(docs) if self.given is None else self._given(docs)
+
+    def _stored(self, docs: np.ndarray) -> Iterator[tuple[int, Any]]:
+        assert self.store.labels is not None
+        lines = self.store.labels.lines(docs)
+        first = dict(zip(lines[::-1], docs[::-1].tolist(), strict=True))
+        distinct = dict.fromkeys(lines)
+        rows = json.loads(b"[%b]" % b",".join(distinct))
+        labels = [cells[0] for cells in rows] if len(rows[0]) == 1 else rows
+        return zip(map(first.__getitem__, distinct), labels, strict=True)
+
+    def _given(self, docs: np.ndarray) -> Iterator[tuple[int, Any]]:
+        if isinstance(self.given, np.ndarray) and self.given.dtype.kind in "biuU" and self.given.ndim == 1:
+            first = np.sort(np.unique(self.given[docs], return_index=True)[1])
+            return zip(docs[first].tolist(), self.given[docs[first]].tolist(), strict=True)
+        if isinstance(self.given, np.ndarray) and self.given.dtype.kind == "f" and not np.isnan(self.given[docs]).any():
+            return zip(docs.tolist(), self.given[docs].tolist(), strict=True)
+        return ((doc, plain_value(self.given[doc])) for doc in docs.tolist())
+
+# %% ../../nbs/api/text/targets.ipynb #a93b0a3c
+def _new_classes(labels: Labels, selection: Selection, delimiter: str | None, seen: set) -> Iterator[int]:
+    "The documents with a class that is not yet in `seen`. A list as a label counts as the class `list`."
+    for doc, label in labels.scan(selection):
+        if isinstance(label, list):
+            classes = [list, *label]
+        elif delimiter is None or _is_empty(label):
+            classes = [(label,)]  # in a tuple, so that an empty label differs from an empty class in a list
+        else:
+            classes = str(label).split(delimiter)
+        try:
+            if not seen.issuperset(classes):
+                seen.update(classes)
+                yield doc
+        except TypeError:
+            raise ValueError(
+                f"{_where(labels.store, doc)} has the label {label!r:.60}, which is no class or list of classes. "
+                "Correct it, or name a field in it, as in label_col='meta.topic'."
+            ) from None
+
+
+def _is_number(label: Any) -> bool:
+    if isinstance(label, list):
+        return all(map(_is_number, label))
+    return spells_number(label) if isinstance(label, str) else isinstance(label, int | float)
+
+
+def _is_empty(label: Any) -> bool:
+    if isinstance(label, list):
+        return any(map(_is_empty, label))
+    return label is None or (isinstance(label, str) and not label.strip())
+
+# %% ../../nbs/api/text/targets.ipynb #609b50c0
+def _has_codes(labels: Labels, docs: list[int]) -> bool:
+    "Whether the labels of `docs` must stay text. Warns if two of them spell one number."
+    spellings: dict[Any, set[str]] = {}
+    for text, value in chain.from_iterable(map(labels.spellings, docs)):
+        if isinstance(text, str) and isinstance(value, int | float) and not isinstance(value, bool):
+            spellings.setdefault(value, set()).add(text)
+    merged = [sorted(texts) for texts in spellings.values() if len(texts) > 1]
+    codes = [texts for texts in merged if any(re.match("0[0-9]", text) for text in texts)]
+    if merged:
+        first, second, *_ = (codes or merged)[0]
+        outcome, change, kind = ("two classes", "merge", "numbers") if codes else ("one class", "separate", "strings")
+        warnings.warn(
+            f"The labels {first!r} and {second!r} spell the same number, and count as {outcome}. To {change} them, "
+            f"list the classes as {kind} in y_block=CategoryBlock(vocab=[...]).",
+            stacklevel=2,
         )
-        return (repr(label).encode() for label in labels)
+    return bool(codes)
 
 # %% ../../nbs/api/text/targets.ipynb #6ba28272
 class Targets:
-    "The transforms of `y_block`, set up on the `labels` of `train`."
+    "The transforms of `y_block`, set up on the `labels` of `train`. It sets `labels.as_text` as the classes need."
+
+    numeric = False  # Whether text that spells a number stands for that number
+    as_text = False  # Whether the classes are text, so that a CSV file's cells must stay text
 
     def __init__(
         self, labels: Labels, train: Selection, valid: Selection, y_block: Any = None, label_delim: str | None = None
     ) -> None:
-        docs = labels.distinct(train) if y_block is None else None
-        several = label_delim is not None or any(isinstance(labels[doc], list) for doc in docs or ())
-        block = choose_block(y_block, several)
+        seen: set = set()
+        examples = list(_new_classes(labels, train, label_delim, seen)) if y_block is None else []
+        block = choose_block(y_block, several=label_delim is not None or list in seen)
         kinds = [tfm if isinstance(tfm, type) else type(tfm) for tfm in block.type_tfms]
-        self.label_delim, self.several = label_delim, MultiCategorize in kinds
+        self.label_delim = label_delim
+        self.several = MultiCategorize in kinds
         self.allows_missing = any(getattr(tfm, "add_na", False) for tfm in block.type_tfms)
-        self.item_tfms, self.batch_tfms = block.item_tfms, block.batch_tfms
-
-        has_classes = bool(kinds) and all(issubclass(kind, Categorize | OneHotEncode) for kind in kinds)
-        if has_classes:
-            docs = docs or labels.distinct(train)
-            to_check = docs + labels.distinct(valid)
+        self.item_tfms = block.item_tfms
+        self.batch_tfms = block.batch_tfms
+        if kinds in ([RegressionSetup], [EncodedMultiCategorize]):
+            self._set_up_numbers(block, labels, train, valid)
+        elif kinds and all(issubclass(kind, Categorize | OneHotEncode) for kind in kinds):
+            examples = examples or list(_new_classes(labels, train, label_delim, seen))
+            self._set_up_classes(block, labels, examples, list(_new_classes(labels, valid, label_delim, seen)))
         else:  # a transform that we do not know may want to see every label
-            docs = train.take(np.arange(1 if kinds == [RegressionSetup] else len(train))).tolist()
-            to_check = labels.distinct(train, _MAYBE_EMPTY) + labels.distinct(valid, _MAYBE_EMPTY)
+            self._set_up(block, labels, train.take(np.arange(len(train))).tolist())
+            self._check(labels, (doc for doc, label in labels.scan(valid) if _is_empty(label)))
+
+    def _set_up_numbers(self, block: Any, labels: Labels, train: Selection, valid: Selection) -> None:
+        self.numeric = True
+        for doc, label in chain(labels.scan(train), labels.scan(valid)):
+            if not _is_number(label) and not _is_number(self._prepare(labels[doc], labels.store, doc)):
+                raise ValueError(
+                    f"{_where(labels.store, doc)} has the label {label!r:.60}, which is not a number. Correct it, or "
+                    "leave the row out."
+                )
+        self._set_up(block, labels, train.take(np.arange(1)).tolist())
+
+    def _set_up_classes(self, block: Any, labels: Labels, examples: list[int], only_in_valid: list[int]) -> None:
+        given = getattr(block.type_tfms[0], "vocab", None)
+        if given is None:
+            labels.as_text = self.label_delim is not None or _has_codes(labels, examples + only_in_valid)
+        else:
+            labels.as_text = self._note_kind(given)
+        sample = [self._prepare(labels[doc], labels.store, doc) for doc in examples]
+        for doc, label in zip(examples, sample, strict=True):
+            if isinstance(label, list) and not self.several:
+                raise ValueError(
+                    f"{_where(labels.store, doc)} has the labels {label!r:.60}, but y_block= takes one a text. Correct "
+                    "it, or pass y_block=MultiCategoryBlock."
+                )
+        _check_classes(sample, are_named=given is not None)
+        self._set_up(block, labels, examples)
+        self._note_kind(getattr(self.tfms, "vocab", []))
+        self._check(labels, chain(examples, only_in_valid))
+
+    def _note_kind(self, classes: Any) -> bool:
+        kinds = {isinstance(name, str) for name in classes if name != "#na#"}
+        self.numeric = kinds == {False}
+        self.as_text = kinds == {True}
+        return self.as_text
+
+    def _set_up(self, block: Any, labels: Labels, docs: list[int]) -> None:
         sample = [self._prepare(labels[doc], labels.store, doc) for doc in docs]
         try:
-            if has_classes:
-                _check_classes(sample)
             self.tfms = TfmdLists(sample, block.type_tfms).tfms
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"Labels such as {sample[0]!r:.60} do not suit y_block= or vocab=: {error}.") from error
-        for doc in to_check:
+        except KeyError as error:  # fastai tries the transforms on the first label
+            raise _unusable(sample[0], labels.store, docs[0], error) from error
+        except TypeError as error:
+            raise ValueError(f"The labels do not suit y_block=: {error}.") from error
+
+    def _check(self, labels: Labels, docs: Iterator[int]) -> None:
+        for doc in docs:
             self(labels[doc], labels.store, doc)
 
     def __call__(self, label: Any, store: TokenStore | None, doc: int, split_idx: int | None = None) -> Any:
@@ -102,21 +223,29 @@ class Targets:
         try:
             return compose_tfms(prepared, self.tfms.fs, split_idx=split_idx)
         except (KeyError, TypeError, ValueError) as error:
-            remedy = "Correct it, or name all classes with y_block=CategoryBlock(vocab=...)"
-            raise ValueError(
-                f"{_where(store, doc)} has the label {label!r:.60}, which cannot be used: {error}. "
-                f"{remedy if isinstance(error, KeyError) else 'Correct it, or check y_block='}."
-            ) from error
+            raise _unusable(label, store, doc, error) from error
 
     def _prepare(self, label: Any, store: TokenStore | None, doc: int) -> Any:
         is_empty = label in (None, "")
         if self.label_delim is not None and not isinstance(label, list):
-            return [] if is_empty else str(label).split(self.label_delim)
-        if is_empty and self.allows_missing and not self.several:
+            label = [] if is_empty else str(label).split(self.label_delim)
+        elif is_empty and self.allows_missing and not self.several:
             return math.nan
-        if is_empty or (isinstance(label, list) and None in label):
+        elif is_empty or (isinstance(label, list) and None in label):
             raise ValueError(f"{_where(store, doc)} has an empty label. Give it one, or leave the row out.")
-        return [label] if self.several and not isinstance(label, list) else label
+        elif self.several and not isinstance(label, list):
+            label = [label]
+        if self.numeric:
+            return list(map(as_number, label)) if isinstance(label, list) else as_number(label)
+        return label
+
+
+def _unusable(label: Any, store: TokenStore | None, doc: int, error: Exception) -> ValueError:
+    remedy = "name all classes with y_block=CategoryBlock(vocab=...)"
+    return ValueError(
+        f"{_where(store, doc)} has the label {label!r:.60}, which cannot be used: {error}. Correct it, or "
+        f"{remedy if isinstance(error, KeyError) else 'check y_block='}."
+    )
 
 
 def choose_block(y_block: Any, several: bool) -> Any:
@@ -127,13 +256,13 @@ def choose_block(y_block: Any, several: bool) -> Any:
     return blocks[0]() if callable(blocks[0]) else blocks[0]
 
 
-def _check_classes(labels: list) -> None:
+def _check_classes(labels: list, are_named: bool) -> None:
     classes = {value for label in labels for value in (label if isinstance(label, list) else [label])} - {math.nan}
     examples = {isinstance(value, str): value for value in classes}
-    if len(examples) > 1:
+    if len(examples) > 1 and not are_named:
         raise ValueError(f"The labels mix text and numbers, as in {list(examples.values())}. Make them all one kind.")
     spellings: dict[str, str] = {}
-    for name in sorted(classes) if True in examples else ():
+    for name in sorted(name for name in classes if isinstance(name, str)):
         if (other := spellings.setdefault(normalize("NFKC", name).casefold().strip().rstrip("."), name)) != name:
             warnings.warn(f"The labels {other!a} and {name!a} look alike, but count as two classes.", stacklevel=2)
             break
