@@ -3,6 +3,7 @@
 import pickle
 import random
 import re
+import string
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from itertools import accumulate, pairwise
 import pytest
 import tokenizers
 from fastai.text.core import SpacyTokenizer, TokenizeWithRules, lowercase
+from spacy.lang.char_classes import LIST_UNITS
 from text_samples import paragraphs
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -25,7 +27,28 @@ SPACY = SpacyTokenizer()
 SPACES = [*" " * 12, "  ", "\n", "\n\n", " \n ", "\t", "\r\n", "\xa0", "\x1c", "\x85", "\u2003", "\u3000"]
 REPEATS = [*"aaab3_A", "aa", "aaa", "333", "xxrep", "xxbos", "xxwrep", "a a a", "b b", "a.", "é", "/", ".", "-"]
 SYMBOLS = [*":;()-_.'=<>*^38oOdDpx/\\#|@", ":)", "):", ":-", "e.g.", "p.m", "..", "'s", "n't"]
-HTML = ["&amp;", "amp;", "&", "lt;", "&#10;", "&#32", "nbsp;", "<br", "/>", "<br />", "@.@", "@-@", "\\n", '\\"', "..."]
+HTML = [
+    "&amp;",
+    "amp;",
+    "&",
+    "lt;",
+    "&#10;",
+    "&#32",
+    "nbsp;",
+    "<br",
+    "/>",
+    "<br />",
+    "#39;",
+    "#146;",
+    "#36;",
+    "quot;",
+    "<unk>",
+    "@.@",
+    "@-@",
+    "\\n",
+    '\\"',
+    "...",
+]
 WORDS = [
     "don't",
     "U.S.",
@@ -116,6 +139,14 @@ def test_other_rules_take_the_plain_route(rules):
     assert_same(texts, docs(encoder(texts)), TokenizeWithRules(SPACY, rules)(texts))
 
 
+def test_the_shortcuts_for_english_agree_with_spacy():
+    rng = random.Random(0)
+    parts = [*string.printable[:94], *LIST_UNITS, *"555", "'s", "''", "``", "US$", "..", "word", "°c"]
+    runs = ["".join(rng.choices(parts, k=rng.randint(1, 4))) for _ in range(6000)]
+    runs += [f"{before}5{unit}" for unit in LIST_UNITS for before in ("", "abc")]
+    assert_same(runs, map(make_encoder(SPACY).splitter, runs), SPACY(runs))
+
+
 def with_own_patterns():
     tok = SpacyTokenizer(special_toks=["<a b>", "x-d"])
     tokenizer = tok.pipe.__self__.tokenizer
@@ -161,7 +192,7 @@ def test_a_long_run_has_stock_tokens_and_is_searched_only_near_its_ends(unit):
 
     encoder.splitter.tokenizer = counting = Counting()
     encoder([unit * 1000 + "z)"])
-    assert 0 < counting.searched < 50 * len(unit) * 1000
+    assert counting.searched < 50 * len(unit) * 1000
 
 
 def test_text_without_spaces_does_not_pile_up(monkeypatch):
@@ -174,7 +205,8 @@ def test_text_without_spaces_does_not_pile_up(monkeypatch):
         encoder(["".join(rng.choices(letters, k=1000)) for _ in range(5)])
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 300_000  # the pieces and their tokens come to 750 KB
+    empty = encoder._fast_route.number.slots.nbytes + encoder._fast_route.table.meet.nbytes
+    assert held - empty < 300_000  # the pieces and their tokens come to 750 KB
 
 
 def byte_level(split=None, normalizer=None, **options):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_RUNS', 'plain_spacy', 'SpacySplitter']
 
-# %% ../../../nbs/api/text/tokenizers/fast_spacy.ipynb #cc80a68f
+# %% ../../../nbs/api/text/tokenizers/fast_spacy.ipynb #0dee4851
 import re
+import string
 import sys
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -53,6 +54,11 @@ def _linear_url_match(match: Callable | None) -> Callable | None:
 MAX_RUNS = 50_000  # How many runs are remembered
 _SHORT_AFFIXES = {"de", "en", "es", "fr", "nl", "pt", "ru", "xx"}
 _WINDOW = 32
+_PUNCTUATION = dict.fromkeys(",:;!?()[]{}<>_#*&`\"'", 1)
+_PREFIX_LENGTHS = _PUNCTUATION | dict.fromkeys(string.ascii_lowercase + string.digits, 0)
+_SUFFIX_LENGTHS = _PUNCTUATION | dict.fromkeys(string.digits, 0)
+_ENDS_IN_LETTERS = re.compile(r"[a-z_.-]*[a-z]")  # of the last five: too many for a unit after a number
+_NO_INFIX = re.compile(r"[\w\s()\[\]`'\"]*", re.ASCII)
 _RUNS = re.compile(r"((?<=\S) )?+(\s+|\S+)")  # the one space after a word is no token
 _Tokens = tuple[str, ...]
 
@@ -66,7 +72,7 @@ class SpacySplitter:
         self.tokenizer = tokenizer = nlp.tokenizer
         is_stock = _has_stock_patterns(nlp)
         self.window = _WINDOW if is_stock and nlp.lang in _SHORT_AFFIXES else sys.maxsize
-        self.keeps_letters_whole = is_stock and nlp.lang == "en"
+        self.is_english = is_stock and nlp.lang == "en"
         self.url_match = _linear_url_match(tokenizer.url_match)
         rules = tokenizer.rules.items()
         self.specials = {text: tuple(intify_attrs(token)[ORTH] for token in case) for text, case in rules}
@@ -81,11 +87,11 @@ class SpacySplitter:
     def __call__(self, text: str) -> list[str]:
         return self.join_specials(*self.split_runs(text))
 
-    def split_runs(self, text: str, start: int = 0) -> tuple[list[str], set[int]]:
-        "The first pass, from `start` on: the tokens, and the indices of those that follow a space."
+    def split_runs(self, text: str) -> tuple[list[str], set[int]]:
+        "The first pass: the tokens, and the indices of those that follow a space."
         tokens: list[str] = []
         spaced = set()
-        for space, run in _RUNS.findall(text, start):
+        for space, run in _RUNS.findall(text):
             if space:
                 spaced.add(len(tokens))
             tokens += self.specials.get(run) or self.known_runs.get(run) or self._learn(run)
@@ -123,12 +129,8 @@ class SpacySplitter:
         finders = tokenizer.find_prefix, tokenizer.find_suffix, tokenizer.find_infix
         return not tokenizer.faster_heuristics or " " in text or any(find(text) for find in finders)
 
-    def _is_whole(self, text: str) -> bool:
-        "Whether `text` is sure to have no affix. This spares most English words every search."
-        return self.keeps_letters_whole and text.isascii() and text.isalpha()
-
     def _learn(self, run: str) -> _Tokens:
-        if self._is_whole(run):
+        if self.is_english and run.isascii() and run.isalpha():
             return (run,)
         tokens = self._split_run(run, self.specials)
         if len(self.known_runs) >= MAX_RUNS:
@@ -145,8 +147,8 @@ class SpacySplitter:
         start, stop = 0, len(run)
         token_match = self.tokenizer.token_match
         while start < stop and not is_special(start, stop) and not (token_match and token_match(run[start:stop])):
-            n_prefix = self._affix(run, start, stop, at_end=False)
-            n_suffix = self._affix(run, start + n_prefix, stop, at_end=True)
+            n_prefix = self._prefix(run, start, stop)
+            n_suffix = self._suffix(run, start + n_prefix, stop)
             if n_prefix and is_special(start + n_prefix, stop):
                 n_suffix = 0
             elif n_suffix and is_special(start, stop - n_suffix):
@@ -160,19 +162,28 @@ class SpacySplitter:
         middle = specials.get(run[start:stop]) or self._split_infixes(run[start:stop])
         return tuple(filter(None, [*prefixes, *middle, *reversed(suffixes)]))
 
-    def _affix(self, run: str, start: int, stop: int, at_end: bool) -> int:
-        "The length of the prefix or suffix of `run[start:stop]`."
-        find = self.tokenizer.find_suffix if at_end else self.tokenizer.find_prefix
+    def _prefix(self, run: str, start: int, stop: int) -> int:
+        "The length of the prefix of `run[start:stop]`."
+        if self.is_english and (known := _PREFIX_LENGTHS.get(run[start])) is not None:
+            return known
         width = self.window
-        while stop - start > width:
-            length = find(run[stop - width : stop] if at_end else run[start : start + width])
-            if length < width // 2:
-                return length
+        while (length := self.tokenizer.find_prefix(run[start : min(start + width, stop)])) >= width // 2:
             width *= 2  # a row of dots may go on
-        return 0 if self._is_whole(rest := run[start:stop]) else find(rest)
+        return length
+
+    def _suffix(self, run: str, start: int, stop: int) -> int:
+        "The length of the suffix of `run[start:stop]`."
+        if self.is_english and start < stop and (known := _SUFFIX_LENGTHS.get(run[stop - 1])) is not None:
+            return known
+        if self.is_english and _ENDS_IN_LETTERS.fullmatch(run, max(start, stop - 5), stop):
+            return 0
+        width = self.window
+        while (length := self.tokenizer.find_suffix(run[max(start, stop - width) : stop])) >= width // 2:
+            width *= 2
+        return length
 
     def _split_infixes(self, text: str) -> list[str]:
-        infixes = None if self._is_whole(text) else self.tokenizer.find_infix(text)
+        infixes = None if self.is_english and _NO_INFIX.fullmatch(text) else self.tokenizer.find_infix(text)
         if not infixes or any(match and match(text) for match in (self.tokenizer.token_match, self.url_match)):
             return [text]
         cuts = [0, *(cut for infix in infixes if infix.start() for cut in infix.span()), len(text)]

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['DEFAULT_RULES', 'MAX_ENTRIES', 'MAX_BYTES', 'WordCache']
 
-# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #e78d7919
+# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #4eb8c26b
+import html
 import re
 import threading
 from array import array
-from collections.abc import Sequence
-from itertools import pairwise, repeat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice, pairwise, repeat
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from fastai.text import core
 
-from ...base.sizes import MB
+from ...base.sizes import KB, MB
 from .fast_spacy import SpacySplitter
 from .interface import Encoded, Rule
+from .pieces import PieceNumbers, cut
 
 # %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #0867399c
 DEFAULT_RULES = [
@@ -32,9 +34,24 @@ DEFAULT_RULES = [
     core.replace_maj,
     core.lowercase,
 ]
-_BETWEEN = "\ud800"
-_FIRST_WORD = re.compile(rf"{_BETWEEN}\s*(\w*)")
+# What `fix_html` replaces, in its order, under the rarest character of each
+_HTML = [
+    (sign, old, core.fix_html(old))
+    for sign, old in zip(
+        "#;#;#\\q<\\<@@.",
+        ["#39;", "amp;", "#146;", "nbsp;", "#36;", "\\n", "quot;", "<br />", '\\"', "<unk>", " @.@ ", " @-@ ", "..."],
+        strict=True,
+    )
+]
 _CAPITALS = re.compile(r"(?<!\S)[A-Z][^a-z\s]*+(?!\S)")
+
+
+def _fix_html(text: str) -> str:
+    "`fix_html`, but quicker: a search for one character takes a fraction of the time of one for several."
+    for sign, old, new in _HTML:
+        if sign in text:
+            text = text.replace(old, new)
+    return html.unescape(text)
 
 
 def _apply_word_rules(text: str) -> str:
@@ -44,36 +61,108 @@ def _apply_word_rules(text: str) -> str:
     text = _CAPITALS.sub(lambda word: core.replace_all_caps(word[0]), text)
     return core.replace_maj(text).lower()
 
-# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #d766c636
-_START = b" \xff"
+# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #10495f93
+_START = b" \xfe"  # A piece that no text has. It begins each text, and its token is xxbos.
+_MARK = "\ud800"
+_FIRST_WORD = re.compile(rf"{_MARK}\s*(\w*)")
+_ENDS_IN_SPACE = 2  # The kind of last token that is always joined
+_BATCH = 2048
 
 
-def _join(texts: Sequence[str]) -> bytes:
-    cleaned = (core.fix_html(text).strip().encode() for text in texts)
-    return b"".join(_START + b" " + text if text else _START for text in cleaned)
+def _ints(values: Iterable[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64)
 
 
-def _cuts(data: bytes) -> np.ndarray:
-    "Where each piece of `data` starts, and where the last one stops."
-    codes = np.frombuffer(data, np.uint8)
-    is_space = (codes == ord(" ")) | (codes - ord("\t") <= ord("\r") - ord("\t"))
-    return np.flatnonzero(np.concatenate([[True], is_space[1:] > is_space[:-1], [True]]))
+def _view(column: array) -> np.ndarray:
+    return np.frombuffer(column, np.intc)
 
 
-def _distinct(data: bytes, cuts: np.ndarray) -> tuple[np.ndarray, list[bytes]]:
-    "Each piece as an index into a list of the distinct ones, and that list."
-    buffers = [None, pa.py_buffer(cuts.astype(np.int64, copy=False)), pa.py_buffer(data)]
-    numbered = pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, buffers).dictionary_encode()
-    return numbered.indices.to_numpy(), numbered.dictionary.to_numpy(zero_copy_only=False).tolist()
+class _Table:
+    def __init__(self, splitter: SpacySplitter, post_rule: Rule) -> None:
+        self.splitter = splitter
+        self.post_rule = post_rule
+        pairs = {pair for tokens in splitter.broken for pair in pairwise(tokens)}
+        self.kinds = dict(zip({token for pair in pairs for token in pair}, count(_ENDS_IN_SPACE + 2, 2)))
+        self.meet = np.zeros([2 * len(self.kinds) + 4] * 2, bool)  # Whether a last and a first kind are joined
+        self.meet[_ENDS_IN_SPACE] = self.meet[1::2, 1::2] = True
+        for left, right in ((self.kinds[left], self.kinds[right]) for left, right in pairs):
+            self.meet[left : left + 2, right : right + 2] = True
+        self.token_numbers = defaultdict(count(2).__next__, {_MARK: 0, core.BOS: 1})
+        self.words = [_MARK, post_rule(core.BOS)]
+        row = {"start": 0, "length": 1, "first_word": -1, "last_word": -2, "first_kind": 0, "last_kind": 0}
+        self.columns = {name: array("i", [value]) for name, value in row.items()}  # with the row of `_START`
+        self.tokens = array("i", [1])
 
-# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #55b3fdf4
-MAX_ENTRIES = 600_000  # Pieces and distinct tokens
+    def learn(self, pieces: list[bytes]) -> None:
+        "Add a row for each of `pieces`."
+        for start in range(0, len(pieces), _BATCH):
+            self._learn(list(map(bytes.decode, pieces[start : start + _BATCH])))
+
+    def joins(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        "Whether each of the pieces `left` may affect the one of `right` that follows it."
+        kinds = self._take("last_kind", left) * len(self.meet) + self._take("first_kind", right)
+        return self.meet.take(kinds) | (self._take("last_word", left) == self._take("first_word", right))
+
+    def gather(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        "The tokens of `pieces`, as indices into `words`, and the number of tokens in each text."
+        lengths = self._take("length", pieces)
+        offsets = np.cumsum(lengths, dtype=np.intp) - lengths
+        places = np.repeat(self._take("start", pieces) - offsets, lengths)
+        places += np.arange(len(places))
+        return _view(self.tokens).take(places), np.diff(offsets[pieces == 0], append=len(places))
+
+    def _take(self, name: str, pieces: np.ndarray) -> np.ndarray:
+        return _view(self.columns[name]).take(pieces)
+
+    def _learn(self, texts: list[str]) -> None:
+        before = core.replace_rep(f"{_MARK}{f' {_MARK}'.join(texts)} {_MARK}")
+        after = core.replace_wrep(before)
+        olds = before.split(_MARK)[1:-1]
+        has_repeat = _ints(map(str.__ne__, olds, after.split(_MARK)[1:-1]))
+        tokens, spaced = self.splitter.split_runs(_apply_word_rules(after))
+        kinds = _ints(map(self.kinds.get, tokens, repeat(0)))
+        marks = np.flatnonzero(_ints(map(_MARK.__eq__, tokens)))
+        numbers = _ints(map(self.token_numbers.__getitem__, self.splitter.join_specials(tokens, spaced)))
+        new_words = list(islice(reversed(self.token_numbers), len(self.token_numbers) - len(self.words)))
+        lengths = np.diff(np.flatnonzero(numbers == 0)) - 1
+        rows = {
+            "start": len(self.tokens) + np.cumsum(lengths) - lengths,
+            "length": lengths,
+            "first_word": _hashes(_FIRST_WORD.findall(before)[:-1]),
+            "last_word": _hashes("".join(old.rsplit(None, 1)[-1:]) for old in olds),
+            "first_kind": kinds[marks[:-1] + 1] + has_repeat,
+            "last_kind": np.where(
+                [text[-1].isspace() for text in texts], _ENDS_IN_SPACE, kinds[marks[1:] - 1] + has_repeat
+            ),
+        }
+        self.words += map(self.post_rule, reversed(new_words))
+        self.tokens.frombytes(numbers[numbers > 0].astype(np.intc).tobytes())
+        for name, values in rows.items():
+            self.columns[name].frombytes(values.astype(np.intc).tobytes())
+
+
+def _hashes(words: Iterable[str]) -> np.ndarray:
+    "A collision only joins two pieces for nothing."
+    return _ints(map(hash, words)) & (2**31 - 1)
+
+# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #f2f78bd6
+MAX_ENTRIES = 700_000  # Pieces and distinct tokens
 MAX_BYTES = 8 * MB  # The text of the pieces
-_BATCH = 4096
-_COLUMNS = ["start", "length", "first_word", "last_word", "first_token", "last_token", "has_repeat"]
-_ROW = np.dtype([(name, np.intc) for name in _COLUMNS])
-_ENDS_IN_SPACE = 1  # A kind of `last_token`. 0 is any token that no special case has.
-_HASH_BITS = 2**31 - 1  # Words are compared by hash: a collision only joins two pieces for nothing
+_BLOCK = 128 * KB  # So that a block's arrays stay in the processor's cache
+
+
+def _blocks(texts: Sequence[str]) -> Iterator[bytes]:
+    "`texts`, end to end."
+    block = bytearray()
+    for text in texts:
+        block += _START
+        if cleaned := _fix_html(text).strip():
+            block += b" " + cleaned.encode()
+        if len(block) >= _BLOCK:
+            yield bytes(block)
+            block.clear()
+    if block:
+        yield bytes(block)
 
 
 class WordCache:
@@ -85,95 +174,42 @@ class WordCache:
         self.splitter = splitter
         self.post_rule = post_rule
         self.lock = threading.Lock()
-        pairs = {pair for tokens in splitter.broken for pair in pairwise(tokens)}
-        self.kinds = {token: kind for kind, token in enumerate({token for pair in pairs for token in pair}, 2)}
-        self.meet = np.zeros([len(self.kinds) + 2] * 2, bool)
-        self.meet[_ENDS_IN_SPACE] = True
-        for left, right in pairs:
-            self.meet[self.kinds[left], self.kinds[right]] = True
         self._clear()
 
     def __call__(self, texts: Sequence[str]) -> Encoded:
         if not texts:
             return Encoded(np.zeros(0, np.intp), [], [])
         with self.lock:
-            if len(self.rows) + len(self.words) > MAX_ENTRIES or self.n_bytes > MAX_BYTES:
+            if self._is_full() or self.is_busy:
                 self._clear()
-            return self._gather(self._find_pieces(_join(texts)))
+            self.is_busy = True  # and stays so after an error or Ctrl-C, which may leave a row half written
+            tokens, lens = zip(*(self.table.gather(self._pieces(block)) for block in _blocks(texts)), strict=True)
+            self.is_busy = False
+            ids, numbers = pd.factorize(np.concatenate(tokens), size_hint=2**15)
+            return Encoded(
+                ids, np.concatenate(lens).tolist(), list(map(self.table.words.__getitem__, numbers.tolist()))
+            )
 
-    def _find_pieces(self, data: bytes) -> np.ndarray:
-        "The rows of the pieces of `data`, of which none affects the next."
-        cuts = _cuts(data)
-        indices, distinct = _distinct(data, cuts)
-        pieces = self._look_up(distinct).take(indices)
-        while (joins := self._joins(pieces)).any():
-            kept = np.flatnonzero(np.concatenate([[True], ~joins, [True]]))
-            cuts = cuts[kept]
-            pieces = pieces.take(kept[:-1])
-            grown = np.flatnonzero(np.diff(kept) > 1)
-            bounds = zip(cuts[grown].tolist(), cuts[grown + 1].tolist(), strict=True)
-            pieces[grown] = self._look_up([data[start:stop] for start, stop in bounds])
+    def _pieces(self, data: bytes) -> np.ndarray:
+        "The numbers of the pieces of `data`, joined until none affects the next."
+        cuts = cut(data)
+        pieces = self.number(data, cuts[:-1], cuts[1:])
+        joined = np.flatnonzero(self.table.joins(pieces[:-1], pieces[1:])) + 1  # the cuts that have to go
+        while len(joined):
+            cuts = np.delete(cuts, joined)
+            pieces = np.delete(pieces, joined)
+            grown = np.unique(joined - np.arange(1, len(joined) + 1))
+            bounds = map(slice, cuts[grown].tolist(), cuts[grown + 1].tolist())
+            pieces[grown] = self.number.look_up(list(map(data.__getitem__, bounds)))
+            edges = np.union1d(grown, grown[grown + 1 < len(pieces)] + 1)
+            joined = edges[self.table.joins(pieces[edges - 1], pieces[edges])]
         return pieces
 
-    def _joins(self, pieces: np.ndarray) -> np.ndarray:
-        "Whether each piece may affect the next."
-        left, right = pieces[:-1], pieces[1:]
-        return (
-            (left["last_word"] == right["first_word"])
-            | (left["has_repeat"] & right["has_repeat"] > 0)
-            | self.meet.take(left["last_token"] * len(self.meet) + right["first_token"])
-        )
-
-    def _gather(self, pieces: np.ndarray) -> Encoded:
-        starts, lengths = pieces["start"], pieces["length"]
-        offsets = np.cumsum(lengths) - lengths
-        places = np.repeat(starts - offsets, lengths)
-        places += np.arange(len(places))
-        ids, numbers = pd.factorize(np.frombuffer(self.tokens, np.intc).take(places))
-        lens = np.diff(offsets[starts == 0], append=len(ids))
-        return Encoded(ids, lens.tolist(), list(map(self.words.__getitem__, numbers.tolist())))
-
-    def _look_up(self, pieces: list[bytes]) -> np.ndarray:
-        rows = np.fromiter(map(self.rows.get, pieces, repeat(-1)), np.intp, len(pieces))
-        missing = np.flatnonzero(rows < 0)
-        new = [pieces[i] for i in missing.tolist()]
-        distinct = list(dict.fromkeys(new))
-        for start in range(0, len(distinct), _BATCH):
-            self._learn(distinct[start : start + _BATCH])
-        rows[missing] = list(map(self.rows.__getitem__, new))
-        return np.frombuffer(self.table, _ROW).take(rows)
-
-    def _learn(self, pieces: list[bytes]) -> None:
-        texts = list(map(bytes.decode, pieces))
-        before = core.replace_rep("".join(f"{_BETWEEN}{text} " for text in texts))
-        after = core.replace_wrep(before)
-        stages = [stage.split(_BETWEEN)[1:] for stage in (before, after, _apply_word_rules(after))]
-        for piece, text, first_word, old, new, ready in zip(
-            pieces, texts, _FIRST_WORD.findall(before), *stages, strict=True
-        ):
-            tokens, spaced = self.splitter.split_runs(_BETWEEN + ready, 1)
-            if text[-1].isspace():  # it is always joined to the next, and may have no word
-                self._add(piece, tokens, first_word, "", self.kinds.get(tokens[0], 0), _ENDS_IN_SPACE, old != new)
-                continue
-            edges = self.kinds.get(tokens[0], 0), self.kinds.get(tokens[-1], 0)
-            last_word = old.rsplit(None, 1)[-1]
-            self._add(piece, self.splitter.join_specials(tokens, spaced), first_word, last_word, *edges, old != new)
-
-    def _add(self, piece: bytes, tokens: list[str], first_word: str, last_word: str, *rest: int) -> None:
-        start = len(self.tokens)
-        for token in tokens:
-            if (number := self.numbers.get(token)) is None:
-                self.words.append(self.post_rule(token))
-                number = self.numbers[token] = len(self.words) - 1
-            self.tokens.append(number)
-        self.table.extend([start, len(tokens), hash(first_word) & _HASH_BITS, hash(last_word) & _HASH_BITS, *rest])
-        self.rows[piece] = len(self.table) // len(_COLUMNS) - 1
-        self.n_bytes += len(piece)
+    def _is_full(self) -> bool:
+        return len(self.number.numbers) + len(self.table.words) > MAX_ENTRIES or self.number.n_bytes > MAX_BYTES
 
     def _clear(self) -> None:
-        self.rows = {_START: 0}
-        self.table = array("i", [0, 1, -1, -2, 0, 0, False])  # never joined to a neighbour
-        self.tokens = array("i", [0])
-        self.numbers = {core.BOS: 0}
-        self.words = [self.post_rule(core.BOS)]
-        self.n_bytes = 0
+        self.table = _Table(self.splitter, self.post_rule)
+        self.number = PieceNumbers(self.table.learn)
+        self.number.numbers[_START] = 0
+        self.is_busy = False
