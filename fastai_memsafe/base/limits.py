@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from .sizes import format_size
+from .sizes import MB, format_size
 
 # %% ../../nbs/api/base/limits.ipynb #5df459ca
 def read_text(path: str | Path) -> str:
@@ -43,10 +43,15 @@ class Limit(NamedTuple):
     "A ceiling for the main process and its workers together."
 
     size: int
-    source: str  # 'given', 'container' or 'machine'
+    source: str  # 'given', 'container', 'slurm' or 'machine'
 
     def __str__(self) -> str:
-        names = {"given": "the limit of {}", "container": "the container's {}", "machine": "the machine's available {}"}
+        names = {
+            "given": "the limit of {}",
+            "container": "the container's {}",
+            "slurm": "the Slurm job's {}",
+            "machine": "the machine's available {}",
+        }
         return names[self.source].format(format_size(self.size))
 
 
@@ -85,15 +90,17 @@ def _number(text: str) -> float:
     return int(text) if text.strip().isdigit() else math.inf
 
 # %% ../../nbs/api/base/limits.ipynb #7c119783
-def _group_memory(folder: Path) -> tuple[float, float]:
-    "A group's limit, and its use without the file cache."
+def _group_memory(folder: Path, reclaimable: float) -> tuple[float, float]:
+    "A group's limit, and its use without caches. `reclaimable` is the size of the whole kernel's own caches."
     files = ("memory.max", "memory.high", "memory.limit_in_bytes")
     stat = {name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", read_text(folder / "memory.stat"), re.M)}
     limit = min(stat.get("hierarchical_memory_limit", math.inf), *(_number(read_text(folder / f)) for f in files))
     usage = int(read_text(folder / "memory.current") or read_text(folder / "memory.usage_in_bytes") or 0)
     # Version 1 counts the groups below only under `total_`.
     cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-    return limit, max(0, usage - cache - stat.get("slab_reclaimable", 0))
+    # Reading millions of files fills the kernel's cache of inodes. Version 1 tells only all kernel memory together.
+    kernel = min(int(read_text(folder / "memory.kmem.usage_in_bytes") or 0), reclaimable)
+    return limit, max(0, usage - cache - stat.get("slab_reclaimable", kernel))
 
 
 def _group_cores(folder: Path) -> float:
@@ -102,15 +109,48 @@ def _group_cores(folder: Path) -> float:
     ]
     return _number(quota) / int(period or 1)
 
-# %% ../../nbs/api/base/limits.ipynb #1da14e7f
+# %% ../../nbs/api/base/limits.ipynb #cd11fa8d
+def _variable(name: str) -> int:
+    "The number in an environment variable, or else 0."
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else 0
+
+
+def _slurm_memory() -> int:
+    "The bytes granted on this node; 0 for all of it, or outside Slurm."
+    return MB * (
+        _variable("SLURM_MEM_PER_NODE")
+        or _variable("SLURM_MEM_PER_CPU") * _variable("SLURM_CPUS_ON_NODE")
+        or _variable("SLURM_MEM_PER_GPU") * _variable("SLURM_GPUS_ON_NODE")
+    )
+
+
+def _slurm_tasks() -> int:
+    "How many tasks run on this node."
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))  # as in 2(x3),1
+    by_node = [int(n_tasks) for n_tasks, n_nodes in groups for _ in range(int(n_nodes or 1))]
+    if (node := _variable("SLURM_NODEID")) < len(by_node):
+        return by_node[node]
+    # What was asked for has not always been started: a batch script may run one process.
+    return min(_variable("SLURM_NTASKS_PER_NODE"), _variable("WORLD_SIZE")) or 1
+
+# %% ../../nbs/api/base/limits.ipynb #2d1ae0f1
+def _usable_cores() -> int:
+    "The cores of all ranks on this machine."
+    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if granted := _variable("SLURM_CPUS_ON_NODE"):  # Slurm may bind each task to cores of its own, or to none
+        return min(granted, own * _slurm_tasks())
+    return own
+
+
 class Machine:
     "The machine as seen through the file system `root`."
 
     def __init__(self, root: Path = Path("/")) -> None:
-        self.root, self.ranks = root, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.root = root
+        self.ranks = _variable("LOCAL_WORLD_SIZE") or _slurm_tasks()
         self.groups = cgroup_folders(root, "memory")
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.cores = min([usable, *map(_group_cores, cgroup_folders(root, "cpu"))]) / self.ranks
+        self.cores = min([_usable_cores(), *map(_group_cores, cgroup_folders(root, "cpu"))]) / self.ranks
 
     def budget(
         self,
@@ -118,24 +158,31 @@ class Machine:
         given: int | None = None,  # The user's limit
     ) -> Budget:
         "What the job may use now."
-        total, available = self._memory()
-        firm = [Limit(given, "given")] if given else []
-        for limit, used in map(_group_memory, self.groups):
+        total, available, reclaimable = self._memory()
+        firm = []
+        soft = [Limit(held + available // self.ranks, "machine")]
+        for limit, used in (_group_memory(folder, reclaimable) for folder in self.groups):
             if limit < total:
                 firm.append(Limit(int(min(limit, held + (limit - used) / self.ranks)), "container"))
-        lowest = min([*firm, Limit(held + available // self.ranks, "machine")])
+        if not firm and 0 < (granted := _slurm_memory()) < total:
+            # Where the groups above ours can be seen and have no limit, the cluster may not enforce one.
+            (soft if len(self.groups) > 1 else firm).append(Limit(granted // self.ranks, "slurm"))
+        if given:
+            firm.append(Limit(given, "given"))
+        lowest = min([*firm, *soft])
         if not (self.root / "dev/shm").is_dir():
             return Budget(lowest, min(firm, default=None))
         shm = shutil.disk_usage(self.root / "dev/shm")
         shm_free = shm.free / self.ranks if shm.total else math.inf  # a tmpfs without a size reports none
         return Budget(lowest, min(firm, default=None), shm_free, shm.used, shm.total)
 
-    def _memory(self) -> tuple[int, int]:
+    def _memory(self) -> tuple[int, int, float]:
+        "The machine's memory: all, what is available, and what the kernel's own caches take."
         info = read_sizes(self.root / "proc/meminfo")
         if "MemAvailable" in info:
-            return info["MemTotal"], info["MemAvailable"]
+            return info["MemTotal"], info["MemAvailable"], info.get("SReclaimable", math.inf)
         memory = psutil.virtual_memory()
-        return memory.total, memory.available
+        return memory.total, memory.available, math.inf
 
 
 def max_open_files() -> float:
