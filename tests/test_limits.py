@@ -64,7 +64,7 @@ def test_all_of_a_nodes_memory_or_an_odd_value_is_no_limit(machine, value):
 
 def test_a_request_that_no_visible_group_enforces_is_not_firm(machine):
     budget = machine(V2 | {"proc/self/cgroup": "0::/slurm/job_1\n"}, SLURM_MEM_PER_NODE=1024).budget(held=0)
-    assert (budget.limit, budget.firm) == ((GB, "slurm"), None)
+    assert (budget.limit, budget.firm) == ((GB, "machine"), None)
 
 
 def test_a_visible_limit_outranks_the_request(machine):

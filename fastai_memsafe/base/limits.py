@@ -160,16 +160,18 @@ class Machine:
         "What the job may use now."
         total, available, reclaimable = self._memory()
         firm = []
-        soft = [Limit(held + available // self.ranks, "machine")]
+        soft = held + available // self.ranks
         for limit, used in (_group_memory(folder, reclaimable) for folder in self.groups):
             if limit < total:
                 firm.append(Limit(int(min(limit, held + (limit - used) / self.ranks)), "container"))
         if not firm and 0 < (granted := _slurm_memory()) < total:
-            # Where the groups above ours can be seen and have no limit, the cluster may not enforce one.
-            (soft if len(self.groups) > 1 else firm).append(Limit(granted // self.ranks, "slurm"))
+            if len(self.groups) > 1:  # the groups above ours have no limit either, so the cluster may not enforce one
+                soft = min(soft, granted // self.ranks)
+            else:
+                firm.append(Limit(granted // self.ranks, "slurm"))
         if given:
             firm.append(Limit(given, "given"))
-        lowest = min([*firm, *soft])
+        lowest = min([*firm, Limit(soft, "machine")])
         if not (self.root / "dev/shm").is_dir():
             return Budget(lowest, min(firm, default=None))
         shm = shutil.disk_usage(self.root / "dev/shm")

@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 import threading
+import unicodedata
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -80,7 +81,8 @@ _Encode = Callable[[str], np.ndarray]
 def _load_gigatoken(definition: str) -> _Encode:
     import gigatoken
 
-    return gigatoken.Tokenizer.from_json(definition).backend.encode
+    # Its NFC knows newer characters than the tokenizer's, so it gets none, and only texts that need none.
+    return gigatoken.Tokenizer.from_json(json.dumps(json.loads(definition) | {"normalizer": None})).backend.encode
 
 
 def _load_tokie(definition: str) -> _Encode:
@@ -118,6 +120,7 @@ class LibraryRoute:
         self.rule = rule
         self.lock = threading.Lock()
         self.before, self.after = (np.array(ids, np.uint32) for ids in added_ids(backend))
+        self.needs_nfc = name == "gigatoken" and backend.normalizer is not None
         self.until_sample = 0
         self._load()
         self.verdicts = np.full(sys.maxunicode + 1, _UNTRIED, np.uint8)
@@ -156,6 +159,8 @@ class LibraryRoute:
         return self.library(text)
 
     def _has_safe_characters(self, text: str) -> bool:
+        if self.needs_nfc and not unicodedata.is_normalized("NFC", text):
+            return False
         codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
         codes = codes[codes > 127]
         if self.verdicts.take(codes).max() == _UNTRIED:
