@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 from fastai.text.data import SortedDL
 
+from ..base.sizes import MB
 from ..loading.indexed import StockPlan, epoch_order
+from .datasets import TextDataset
 from .distributed import shard_under_distrib_ctx
 from .loader import LazyLoader
+from .sampling.mixing import Mixture
 from .sampling.shuffle import Permutation
 from .sampling.stream import Corpus
 from .store.json_column import BLOCK
@@ -44,21 +47,44 @@ def roughly_sorted(lens: np.ndarray, bs: int, *seed: int) -> np.ndarray:
         order[batch * bs + row] = items
     return order
 
-# %% ../../nbs/api/text/classifier.ipynb #cc9a1bdd
+# %% ../../nbs/api/text/classifier.ipynb #da71933e
+_LARGE_BATCH = 48 * MB
+
+
 class LazySortedDL(LazyLoader, SortedDL):
     "Stands in for `SortedDL`."
 
     def __init__(self, dataset: Any, lens: Any = None, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(dataset, lens, seed, **kwargs)
-        if not isinstance(lens, Corpus) and (n_empty := sum(int((part == 0).sum()) for _, part in self.corpus.scan())):
+        if self.weighted:
+            self.n = int(self.weighted.counts().sum())
+        if not isinstance(lens, Corpus):
+            self._warn_of_lengths()
+        shard_under_distrib_ctx()
+
+    def _warn_of_lengths(self) -> None:
+        n_empty = longest = 0
+        for _, lens in self.corpus.scan():
+            n_empty += int((lens == 0).sum())
+            longest = max(longest, int(lens.max()))
+        if n_empty:
             warnings.warn(
                 f"{n_empty:,} documents have no tokens, and fastai's classifier gives NaN for those. Leave them out.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        shard_under_distrib_ctx()
+        is_cut = isinstance(self.dataset, TextDataset) and self.dataset.task.max_len is not None
+        if not is_cut and (size := 8 * longest * min(self.bs, self.n)) > _LARGE_BATCH:
+            warnings.warn(
+                f"The longest document has {longest:,} tokens, and its batch is padded to {size / MB:,.0f} MB. Pass "
+                "max_len= to keep only the start of each document, such as max_len=2000.",
+                stacklevel=3,
+            )
 
     def get_idxs(self) -> np.ndarray:
         "The order of the coming epoch."
+        if weighted := self.weighted:
+            items = Mixture(weighted.bounds, weighted.counts(), self.seed, self.epoch)(np.arange(self.n))
+            return items[roughly_sorted(self.corpus.lens(np.uint32)[items], self.bs, self.seed, self.epoch)]
         if self.shuffle and len(self.corpus):
             return roughly_sorted(self.corpus.lens(np.uint32), self.bs, self.seed, self.epoch)
         return longest_first(self.corpus)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import apply, num_distrib, to_detach
 
@@ -38,7 +39,8 @@ class RankLoader(LazyLoader):
         return len(self.rows)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = self.whole.epoch = epoch
+        super().set_epoch(epoch)
+        self.whole.set_epoch(epoch)
 
     def unshared(self) -> Any:
         return self.whole
@@ -56,13 +58,27 @@ class RankLoader(LazyLoader):
         if not isinstance(value, torch.Tensor):
             return value
         rows, is_real = int(self.rows[self.learn.iter]), self.is_real[self.learn.iter]
-        parts = [part for part in all_gather((rows, value.detach().cpu().clone()) if is_real else None) if part]
         if value.ndim:
-            result = torch.cat([part for _, part in parts])
-        else:
-            scale = int(self.rows.sum()) / (rows * self.n_rows)
-            result = (torch.stack([n * part.double() for n, part in parts]).sum() * scale).float().double()
-        return result if cpu else result.to(value.device)
+            result = _join_rows(value.detach().as_subclass(torch.Tensor), is_real)
+            return result.cpu() if cpu else result
+        totals = all_gather(rows * float(value) if is_real else 0.0)
+        mean = torch.tensor(sum(totals) * int(self.rows.sum()) / (rows * self.n_rows), dtype=torch.float32)
+        return mean.double() if cpu else mean.double().to(value.device)
+
+
+def _join_rows(value: torch.Tensor, is_real: bool) -> torch.Tensor:
+    "The rows of all ranks whose `value` is real. They travel as tensors, since they may be a batch's logits."
+    shapes = all_gather(value.shape if is_real else None)
+    if len(shapes) == 1:
+        return value
+    device = value.device if "gloo" in dist.get_backend() else "cuda"
+    sent = value.new_zeros(max(shape.numel() for shape in shapes if shape is not None), device=device)
+    if is_real:
+        sent[: value.numel()] = value.flatten()
+    received = [torch.empty_like(sent) for _ in shapes]
+    dist.all_gather(received, sent)
+    parts = zip(received, shapes, strict=True)
+    return torch.cat([part[: shape.numel()].view(shape) for part, shape in parts if shape is not None]).to(value.device)
 
 # %% ../../nbs/api/text/distributed.ipynb #b25455b4
 class RowShard(RankLoader):
@@ -109,7 +125,7 @@ def _shard(learn: Any, dl: Any) -> Any:
         return None
     if isinstance(dl, RankLoader):
         return dl
-    documents = fingerprint([dl.identity, dl.corpus.in_order.totals, dl.bs, dl.shuffle])
+    documents = fingerprint([dl.identity, dl.corpus.in_order.totals, dl.n, dl.bs, dl.shuffle])
     answers = all_gather((documents, dl.seed, dl.epoch))
     if any(answer[0] != documents for answer in answers):
         raise ValueError(

@@ -15,11 +15,14 @@ from fastai.text.data import LMDataLoader
 
 from ..loading.indexed import has_own
 from ..loading.plan import Windows
+from .datasets import TextDataset
 from .distributed import shard_under_distrib_ctx
 from .loader import LazyLoader
+from .sampling.corpus import corpus_of, framing_for
 from .sampling.lengths import document_at
+from .sampling.mixing import MixedCorpus, Mixture, Weighted
 from .sampling.shuffle import Permutation
-from .sampling.stream import Stream
+from .sampling.stream import Corpus, Stream
 from .sampling.windows import WindowPlan
 from .store.json_column import blocks
 
@@ -47,15 +50,36 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
             self._check_size()
         shard_under_distrib_ctx()
 
+    def make_corpus(self, dataset: Any, lens: Any) -> Corpus:
+        "With an end token after each document, if the tokenizer does not mark where documents meet."
+        specials = dataset.task.specials if isinstance(dataset, TextDataset) else None
+        if specials is None or specials.n_added:
+            return corpus_of(dataset, lens)
+        return corpus_of(dataset, lens, framing_for(dataset, specials.end))
+
     def plan(self) -> WindowPlan:
         self._check_size()
         if "get_idxs" in vars(self) and not (isinstance(idxs := self.get_idxs(), Sequence) and idxs == range(self.n)):
             raise TypeError("A language model's rows must stay in order, so get_idxs= and unique= are not supported.")
-        shuffle = Permutation(len(self.corpus), self.seed, self.epoch) if self.shuffle else None
-        stream = Stream(self.corpus, shuffle) if shuffle else self.corpus.in_order
-        return WindowPlan(
-            self, stream, self._layout, np.arange(self.bs), self._remake if self._works_on_items() else None
-        )
+        remake = self._remake if self._works_on_items() else None
+        return WindowPlan(self, self._stream(), self._layout, np.arange(self.bs), remake)
+
+    def _stream(self) -> Stream:
+        if self.weighted:
+            return self._mixed_stream(self.weighted)
+        return self._shuffled(self.corpus) if self.shuffle else self.corpus.in_order
+
+    def _shuffled(self, corpus: Corpus) -> Stream:
+        return Stream(corpus, Permutation(len(corpus), self.seed, self.epoch))
+
+    def _mixed_stream(self, weighted: Weighted) -> Stream:
+        "Every epoch has the same number of batches, so one whose documents happen to be short draws some more."
+        counts, needed = weighted.counts(), self.corpus.in_order.n_tokens
+        mixture = Mixture(weighted.bounds, counts, self.seed, self.epoch)
+        while (stream := self._shuffled(MixedCorpus(self.corpus, mixture))).n_tokens < needed:
+            counts = np.ceil(counts * min(1.001 * needed / max(stream.n_tokens, 1), 2)).astype(np.int64)
+            mixture = mixture.extended(counts)
+        return stream
 
     def locate(self, windows: Any) -> tuple[np.ndarray, np.ndarray]:
         "The item in which each of these unshuffled `windows` begins, and the offset there."

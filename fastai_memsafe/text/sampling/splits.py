@@ -18,12 +18,13 @@ from fastai.data.transforms import get_text_files
 from fastai.torch_core import num_distrib
 from fastcore.foundation import mask2idxs
 
-from .selections import Listed, RandomPart, Selection
+from .selections import Chained, Listed, Periodic, RandomPart, Selection
 from .shuffle import Permutation
 from ..store.token_store import TokenStore
 
 # %% ../../../nbs/api/text/sampling/splits.ipynb #e5a9a701
 Split = tuple[Selection, Selection]
+_PERIOD = 2**16
 
 
 def _shared_seed(store: TokenStore) -> int:
@@ -36,11 +37,22 @@ def check_valid_pct(valid_pct: float | None) -> None:
 
 
 def random_split(store: TokenStore, valid_pct: float, seed: int | None) -> Split:
-    "Sets of the sizes that `RandomSplitter` gives."
+    "Sets of the sizes that `RandomSplitter` gives. With one `seed`, documents keep their side when the store grows."
     if seed is None:
         seed = _shared_seed(store) if num_distrib() > 1 else int(torch.randint(2**62, ()))
-    shuffle, cut = Permutation(len(store), seed), int(valid_pct * len(store))
-    return RandomPart(shuffle, range(cut, len(store))), RandomPart(shuffle, range(cut))
+    n_first = store.generations[0]
+    shuffle = Permutation(n_first, seed)
+    cut = int(valid_pct * n_first)
+    train, valid = RandomPart(shuffle, range(cut, n_first)), RandomPart(shuffle, range(cut))
+    if n_first == len(store):
+        return train, valid
+    later_train, later_valid = _split_appended(len(store) - n_first, valid_pct, seed)
+    return Chained([train, later_train], [0, n_first]), Chained([valid, later_valid], [0, n_first])
+
+
+def _split_appended(n: int, valid_pct: float, seed: int) -> Split:
+    is_valid = Permutation(_PERIOD, seed, 1)(np.arange(_PERIOD)) < valid_pct * _PERIOD
+    return Periodic(n, _PERIOD, np.flatnonzero(~is_valid)), Periodic(n, _PERIOD, np.flatnonzero(is_valid))
 
 # %% ../../../nbs/api/text/sampling/splits.ipynb #d31114b9
 def folder_split(store: TokenStore, train: str, valid: str) -> Split:

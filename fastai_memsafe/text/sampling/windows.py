@@ -48,7 +48,7 @@ class WindowPlan(Plan):
                 block = tokens.values.reshape(len(self.rows), width, *tokens.values.shape[1:])
             if number == last and self.rows[-1] == bs - 1:
                 # No batch has the last few tokens, but a wrong length there must be noticed too.
-                read_pieces(self.stream.pieces(np.array([bs * row_len]), self.stream.n_tokens - bs * row_len))
+                read_pieces(self.stream.pieces(np.array([bs * row_len]), min(self.stream.n_tokens - bs * row_len, bs)))
             column = (number - held.start) * seq_len
             data = _inputs_and_targets(block[:, column : column + seq_len + 1], tokens)
             yield Batch(self.remake(data) if self.remake else data, self.rows + number * bs)
