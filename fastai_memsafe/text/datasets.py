@@ -90,7 +90,10 @@ class TextDataset:
             return [self[j] for j in range(len(self))[i]]
         if not -len(self) <= (i := operator.index(i)) < len(self):
             raise IndexError(f"There is no item {i} in a dataset of {len(self):,}.")
-        ids, store, doc = self._read(i % len(self))
+        return self._item(i % len(self))
+
+    def _item(self, i: int) -> tuple:
+        ids, store, doc = self._read(i)
         text = TensorText(torch.from_numpy(self.task.row(ids).astype(np.int64)))
         if self.labels is None or self.task.targets is None:
             return (text,)
@@ -123,8 +126,11 @@ class TextDataset:
 
     def decode(self, item: tuple, full: bool = True) -> tuple:
         text, *rest = item
-        coder, targets = self.task.coder, self.task.targets
-        return coder.decode(text), *(targets.tfms.decode(y, full=full) if targets else coder.decode(y) for y in rest)
+        targets = self.task.targets
+        return self._text(text), *(targets.tfms.decode(y, full=full) if targets else self._text(y) for y in rest)
+
+    def _text(self, ids: torch.Tensor) -> str:
+        return self.task.coder.decode(ids[ids >= 0])  # a transformer's loader marks padding with a negative id
 
     def show(self, item: tuple, ctx: Any = None, **kwargs: Any) -> Any:
         for part in self.decode(item, full=False):

@@ -41,7 +41,7 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
     known = set(known)
     if unknown := [name for name in names if name not in known and name.removeprefix("val_") not in known]:
         remedy = "Leave it out."
-        if _FOR_TRANSFORMERS.intersection(unknown):
+        if _FOR_TRANSFORMERS.intersection(unknown) and "Transformer" not in owner:
             remedy = "For a transformer use `LazyTransformerDataLoaders` with task= and max_len=, which pads and masks."
         raise TypeError(f"{owner} does not support {', '.join(f'{name}=' for name in unknown)}. {remedy}")
 
@@ -60,7 +60,8 @@ class LazyLoader(TfmdDL, PlannedLoader):
         self.corpus = lens if isinstance(lens, Corpus) else self.make_corpus(dataset, lens)
         # Empty lists, since `None` becomes a transform that does nothing, slowly.
         kwargs |= {name: [] for name in TRANSFORMS if kwargs.get(name) is None}
-        TfmdDL.__init__(self, dataset, **kwargs)  # not the stock text loaders', which list every document
+        # Not the stock text loaders' constructor, which lists every document.
+        TfmdDL.__init__(self, dataset, **kwargs | {"n": len(self.corpus)})
         if self.bs is None or self.bs < 1:
             raise ValueError(f"bs must be 1 or more, not {self.bs}.")
         self.seed = self.rng.getrandbits(63) if seed is None else seed

@@ -91,6 +91,12 @@ class Stream:
         np.cumsum(self.totals, out=self.totals)
         self.n_tokens = int(self.totals[-1])
 
+    def position(self, place: int) -> int:
+        "The tokens before the document at this `place`."
+        places = np.arange(place - place % self.group_size, place)
+        lens = self.corpus.find(self.shuffle(places) if self.shuffle else places)[1] if len(places) else places
+        return int(self.totals[place // self.group_size] + lens.sum())
+
     def pieces(self, positions: np.ndarray, width: int) -> Pieces:
         "The documents in the rows of `width` tokens that begin at `positions`, with the empty ones that touch them."
         first_groups = np.maximum(self.totals.searchsorted(positions) - 1, 0)
