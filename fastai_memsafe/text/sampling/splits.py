@@ -40,7 +40,7 @@ def random_split(store: TokenStore, valid_pct: float, seed: int | None) -> Split
     "Sets of the sizes that `RandomSplitter` gives. With one `seed`, documents keep their side when the store grows."
     if seed is None:
         seed = _shared_seed(store) if num_distrib() > 1 else int(torch.randint(2**62, ()))
-    n_first = store.generations[0]
+    n_first = len(store)
     shuffle = Permutation(n_first, seed)
     cut = int(valid_pct * n_first)
     train, valid = RandomPart(shuffle, range(cut, n_first)), RandomPart(shuffle, range(cut))
@@ -59,10 +59,9 @@ def folder_split(store: TokenStore, train: str, valid: str) -> Split:
     "The documents in the folders named `train` and `valid`."
     found = {name: (array("q"), array("q")) for name in (train, valid)}
     for doc, file in enumerate(store.files):  # a folder's store has one document for each file
-        folders = file.split("/")[:-1]
-        if folders and folders[0] in found and len(folders) <= 2:
-            in_classes, direct = found[folders[0]]
-            (in_classes if len(folders) == 2 else direct).append(doc)
+        for name, (in_classes, direct) in found.items():
+            if file.startswith(f"{name}/") and (depth := file.count("/", len(name) + 1)) <= 1:
+                (in_classes if depth else direct).append(doc)
     train_docs, valid_docs = (np.array(found[name][0] or found[name][1], np.int64) for name in (train, valid))
     if bool(len(train_docs)) != bool(len(valid_docs)):
         raise ValueError(

@@ -11,7 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from .huggingface import HuggingFaceTokenizer, added_ids
+from .huggingface import HuggingFaceTokenizer
+from .libraries import added_ids
 
 # %% ../../../nbs/api/text/tokenizers/special_tokens.ipynb #113703ca
 _USUAL_NAMES = {
@@ -19,7 +20,6 @@ _USUAL_NAMES = {
     "mask": ("[MASK]", "<mask>"),
     "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
 }
-_NO_LIMIT = 10**9  # transformers gives a far larger length to a tokenizer that has none
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,6 @@ class SpecialTokens:
         before, after = map(tuple, added_ids(tokenizer.backend))
         end, mask, pad = map(find, ("eos", "mask", "pad"))
         ids = sorted({*special.values(), *before, *after, *(i for i in (end, mask, pad) if i is not None)})
-        max_len = settings.get("model_max_length") or _NO_LIMIT
         return cls(
             tuple(ids),
             before,
@@ -59,7 +58,7 @@ class SpecialTokens:
             pad=next((i for i in (pad, tokenizer.pad_token_id, end, *ids) if i in ids), None),
             pads_left=settings.get("padding_side") == "left",
             truncates_left=settings.get("truncation_side") == "left",
-            max_len=int(max_len) if max_len < _NO_LIMIT else None,
+            max_len=settings.get("model_max_length"),
         )
 
     @property

@@ -17,8 +17,7 @@ from fastai.data.block import CategoryBlock
 from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
-from ..assembly import Subsets
-from ..datasets import StoredDataset
+from ..datasets import StoredDataset, Subsets
 from fastai_memsafe.text.inputs import (
     CsvInput,
     DatasetInput,
@@ -168,7 +167,7 @@ class LazyTransformerDataLoaders(DataLoaders):
         if rm_type_tfms is not None:
             raise TypeError("LazyTransformerDataLoaders does not support rm_type_tfms=. Leave it out.")
         dataset = make_test_set(self.valid_ds.task, test_items, with_labels)
-        # Only `Interpretation` passes `process`. It pairs the rows with its losses unsorted, and shows one batch.
+        # Only `Interpretation` passes `process`. It pairs the rows with its losses unsorted, so keep their order.
         if kwargs.pop("process", None) is not None:
             kwargs["get_idxs"] = partial(np.arange, len(dataset))
         return self.valid.new(dataset, **kwargs)

@@ -124,7 +124,7 @@ def _trial(model: TransformerModel, task: TransformerTask) -> Tensor | None:
         i for i in range(min(len(task.tokens.ids) + 3, len(task.coder.vocab))) if i not in task.tokens.ids
     )
     before, after = task.tokens.before, task.tokens.after
-    rows = [[*before, first, *[other] * 3, *after][-task.max_len :] for other in (first, *others[:1])]
+    rows = [[*before, first, *[other] * 3, *after] for other in (first, *others[:1])]
     ids = torch.tensor(rows, device=model.hf_model.device)
     modes = [(module, module.training) for module in model.modules()]
     try:

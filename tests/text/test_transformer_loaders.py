@@ -1,0 +1,198 @@
+"""The transformer loaders' batches, against what the plain tokenizer gives."""
+
+import json
+import pickle
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from transformer_samples import (
+    CLS,
+    END,
+    MASK,
+    PAD,
+    SEP,
+    WORDS,
+    as_lists,
+    bert_tokenizer,
+    gpt_tokenizer,
+    loaders,
+    reviews,
+    texts_of,
+)
+
+from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, TokenStore
+from fastai_memsafe.text.sampling import stream
+from fastai_memsafe.text.transformer.loaders import LazyTransformerDataLoaders
+
+
+def joined(dl, part):
+    "The real tokens of all rows."
+    return [i for x, y in dl for i in (x["input_ids"], y)[part][x["attention_mask"] == 1].tolist()]
+
+
+@pytest.mark.parametrize(("max_len", "valid_pct", "groups"), [(1, 0.25, 2**19), (7, 0.05, 4), (16, 0.5, 7), (5, 0.25, 1)])
+def test_causal_windows_cover_every_token_once(max_len, valid_pct, groups, monkeypatch):
+    monkeypatch.setattr(stream, "MAX_GROUPS", groups)
+    df, tok = reviews(), gpt_tokenizer()
+    dls = loaders("causal", max_len=max_len, valid_pct=valid_pct, shuffle=False)
+    for dl in dls.loaders:
+        inputs, targets = joined(dl, 0), joined(dl, 1)
+        assert inputs[1:] == targets[:-1] and targets[-1] == END
+        documents = " ".join(WORDS[i] for i in inputs).split(WORDS[END])
+        assert Counter(map(str.strip, documents)) == Counter(texts_of(dl.dataset, df))
+        assert all((y[x["attention_mask"] == 0] == -100).all() and y.shape[1] == max_len for x, y in dl)
+    texts = df.text[:9].tolist()
+    assert joined(dls.test_dl(texts), 1) == [i for text in texts for i in [*tok(text).input_ids, END]][1:]
+
+
+def test_windows_are_shuffled_exactly_and_anew():
+    dl = loaders("causal", drop_last=False).train
+    first, second, in_order = ([row for x, _ in as_lists(d) for row in x] for d in (dl, dl, dl.new(shuffle=False)))
+    assert sorted(first) == sorted(second) == sorted(in_order) and in_order != first != second
+
+
+@pytest.mark.parametrize("task", ["causal", "masked", "classify"])
+def test_an_epoch_depends_only_on_its_seed_and_number(task):
+    dl = loaders(task).train
+    copy, with_workers = pickle.loads(pickle.dumps(dl)), dl.new(num_workers=2)
+    assert as_lists(dl) == as_lists(copy) == as_lists(with_workers)
+
+
+def test_masked_windows_hold_every_token_once_inside_the_special_tokens():
+    df, dl = reviews(), loaders("masked").valid
+    text = []
+    for x, y in dl:
+        for row, length in zip(y.where(y != -100, x["input_ids"]).tolist(), x["attention_mask"].sum(1), strict=True):
+            assert (row[0], row[length - 1]) == (CLS, SEP) and set(row[length:]) <= {PAD}
+            text += row[1 : length - 1]
+    documents = " ".join(WORDS[i] for i in text).split("[SEP]")
+    assert Counter(map(str.strip, documents)) == Counter(texts_of(dl.dataset, df))
+
+
+def test_masking_follows_berts_shares_and_spares_special_tokens():
+    dl = loaders("masked", df=reviews(3000), max_len=32, bs=256).train
+    x, y = (torch.cat(parts) for parts in zip(*((x["input_ids"], y) for x, y in dl), strict=True))
+    hidden = y != -100
+    assert (y[hidden] > MASK).all() and (x[hidden] >= MASK).all() and not (x[~hidden] == MASK).any()
+    assert hidden.sum() / (hidden | (x > MASK)).sum() == pytest.approx(0.15, abs=0.007)
+    assert (x[hidden] == MASK).float().mean() == pytest.approx(0.8, abs=0.02)
+    assert (x[hidden] == y[hidden]).float().mean() == pytest.approx(0.1, abs=0.015)
+
+
+def test_masks_are_new_in_each_epoch_and_fixed_in_validation():
+    dls, other = loaders("masked", shuffle=False), loaders("masked", bs=3)
+    assert as_lists(dls.train) != as_lists(dls.train)
+    assert joined(dls.valid, 0) == joined(dls.valid, 0) == joined(other.valid, 0)
+    assert len({tuple(dls.train_ds[0][1].tolist()) for _ in range(5)}) > 1
+    assert dls.valid_ds[1][0].tolist() == dls.valid.one_batch()[0]["input_ids"][1].tolist()
+
+
+@pytest.mark.parametrize("padding_side", ["left", "right"])
+@pytest.mark.parametrize("truncation_side", ["left", "right"])
+def test_rows_are_padded_and_truncated_as_the_tokenizer_would(padding_side, truncation_side):
+    df, tok = reviews(), bert_tokenizer(padding_side=padding_side, truncation_side=truncation_side)
+    dl = loaders("classify", tok).valid
+    texts, order = texts_of(dl.dataset, df), iter(dl.get_idxs())
+    for inputs, target in dl:
+        own = [texts[next(order)] for _ in target]
+        expected = tok(own, padding=True, truncation=True, max_length=16, return_tensors="pt")
+        for name, values in inputs.items():
+            assert type(values) is torch.Tensor and values.tolist() == expected[name].tolist()
+        assert [dl.vocab[1][i] for i in target] == [df.label[df.text == text].item() for text in own]
+
+
+def test_batches_are_grouped_by_length_and_no_length_is_always_dropped():
+    dl = loaders("classify", df=reviews(203, longest=30), max_len=32, bs=8, valid_pct=0).train
+    masks = [x["attention_mask"] for x, _ in dl]
+    assert sum(mask.sum() for mask in masks) > 0.95 * sum(mask.numel() for mask in masks)
+    seen = set()
+    for epoch in range(4):
+        dl.set_epoch(epoch)
+        seen.update(dl.get_idxs().tolist())
+    assert len(seen) == 203
+
+
+def test_embedding_has_every_document_and_no_target(tmp_path):
+    for i, text in enumerate(reviews(9).text):
+        (tmp_path / f"{i}.txt").write_text(text)
+    dls = LazyTransformerDataLoaders.from_folder(tmp_path, bert_tokenizer(), task="embed", bs=4, n_workers=0)
+    assert [len(x["input_ids"]) for (x,) in dls.valid] == [4, 4, 1] and dls.task.max_len == 32
+
+
+def test_a_store_without_the_tokenizers_settings_serves_as_it_is(tmp_path):
+    "The first release kept only tokenizer.json and a padding id."
+    for task, tok in [("masked", bert_tokenizer()), ("causal", gpt_tokenizer())]:
+        dls = loaders(task, tok, store=tmp_path / task)
+        manifest = json.loads((file := tmp_path / task / "manifest.json").read_text())
+        del manifest["tokenizer"]["settings"]
+        file.write_text(json.dumps(manifest))
+        old = LazyTransformerDataLoaders.from_store(file.parent, task=task, max_len=16, bs=4, seed=1, valid_pct=0.25)
+        assert as_lists(old.valid) == as_lists(dls.valid)
+
+
+def test_ready_made_ids_get_what_they_lack_and_no_more(tmp_path):
+    def first_row(docs, tok, task):
+        store = TokenStore.from_ids(docs, tmp_path / "ids", WORDS, overwrite=True)
+        dls = LazyTransformerDataLoaders.from_store(store, tok, task=task, bs=1, valid_pct=0, shuffle=False)
+        inputs = dls.train.one_batch()[0]
+        return inputs["input_ids"][inputs["attention_mask"] == 1].tolist()
+
+    for docs in ([[7, 8], [9]], [[7, 8, END], [9, END]]):
+        assert first_row(docs, gpt_tokenizer(), "causal") == [7, 8, END, 9]
+    assert first_row([[7, 8]], bert_tokenizer(), "embed") == [CLS, 7, 8, SEP]
+    with pytest.raises(ValueError, match="another vocabulary"):
+        first_row([[7, 8]], gpt_tokenizer(WORDS[::-1]), "causal")
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        ("translate", {}, "task must be one of"),
+        ("masked", {"tok": gpt_tokenizer()}, "mask token"),
+        ("causal", {"tok": gpt_tokenizer(eos_token=None)}, "no end token"),
+        ("causal", {"tok": gpt_tokenizer(model_max_length=int(1e30)), "max_len": None}, "Pass max_len="),
+        ("classify", {"max_len": 2}, "no room"),
+        ("classify", {"tok": lambda texts: map(str.split, texts)}, "Hugging Face tokenizer"),
+        ("causal", {"seq_len": 8}, "does not support seq_len="),
+        ("embed", {"valid_pct": 0.1}, "no split"),
+    ],
+)
+def test_bad_settings_are_refused_before_tokenizing(task, settings, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        loaders(task, **settings, store=tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+
+
+def test_too_little_text_is_refused():
+    with pytest.raises(ValueError, match="fewer than one batch"):
+        loaders("causal", bs=1000)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_an_rnns_documents_are_separated_where_the_tokenizer_does_not(backwards):
+    df = pd.DataFrame({"text": ["w0 w1 w2"] * 10})
+    for tok, document in [(gpt_tokenizer(), [6, 7, 8]), (bert_tokenizer(), [CLS, 6, 7, 8, SEP])]:
+        options = {"is_lm": True, "bs": 1, "seq_len": 3, "backwards": backwards, "n_workers": 0}
+        dls = LazyTextDataLoaders.from_df(df, tok_tfm=tok, **options)
+        unit = (document[::-1] if backwards else document) + [END] * (len(document) == 3)
+        for dl, n in [(dls.train, 8), (dls.test_dl(df.text[:2].tolist()), 2)]:
+            assert [i for x, _ in dl for i in x[0].tolist()] == (unit * n)[:-1]
+
+
+def test_a_stores_own_lengths_still_serve_as_lens(tmp_path):
+    store = TokenStore.from_texts(["w0 w1", "w2"], tmp_path, gpt_tokenizer(), n_workers=0)
+    assert LazyLMDataLoader(store, lens=store.lens, bs=1).one_batch()[1].tolist() == [[7, END, 8, END]]
+
+
+def test_the_rnn_loaders_point_to_the_transformer_loaders():
+    with pytest.raises(TypeError, match="LazyTransformerDataLoaders"):
+        LazyTextDataLoaders.from_df(reviews(), task="causal")
+
+
+def test_a_huge_rnn_batch_gives_a_warning(tmp_path):
+    store = TokenStore.from_ids([np.full(200_000 if i == 0 else 5, 2) for i in range(100)], tmp_path, ["a", "b", "c"])
+    with pytest.warns(UserWarning, match="max_len="):
+        LazyTextDataLoaders.from_store(store, labels=[0, 1] * 50, valid_pct=0, num_workers=0)
