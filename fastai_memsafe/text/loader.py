@@ -64,6 +64,8 @@ class LazyLoader(TfmdDL, PlannedLoader):
         TfmdDL.__init__(self, dataset, **kwargs | {"n": len(self.corpus)})
         if self.bs is None or self.bs < 1:
             raise ValueError(f"bs must be 1 or more, not {self.bs}.")
+        if getattr(dataset, "split_idx", None) == 0 and not self.shuffle and kwargs.get("do_setup", True):
+            _refuse_weights(dataset)
         self.seed = self.rng.getrandbits(63) if seed is None else seed
         self.epoch = 0
 
@@ -163,6 +165,11 @@ class LazyLoader(TfmdDL, PlannedLoader):
         self.__dict__.update(state)
         if state["corpus"] is None:
             self.corpus = corpus_of([])
+
+
+def _refuse_weights(dataset: Any) -> None:
+    if isinstance(getattr(dataset, "selection", None), Weighted):
+        raise ValueError("weights= needs a shuffled training loader. Leave out shuffle=False.")
 
 
 def _is_new_text(items: Any) -> bool:

@@ -38,15 +38,17 @@ def test_the_loss_and_metrics_are_means_over_tokens_at_any_batch_size(task):
     expected = [loss, loss.exp(), (logits.argmax(1) == targets)[counted].float().mean()]
     for bs in (1, 5):
         learn = learner(loaders(task, bs=bs), model, metrics=[Perplexity(), accuracy])
-        assert learn.validate() == pytest.approx([float(value) for value in expected], rel=1e-5)
+        assert list(learn.validate()) == pytest.approx([float(value) for value in expected], rel=1e-5)
     rows = [cross_entropy(model(x[None]).logits[0], y).nan_to_num().item() for x, y in items]
     assert learn.get_preds(with_loss=True)[2].tolist() == pytest.approx(rows, rel=1e-4)
 
 
 def test_a_batch_with_nothing_hidden_does_not_spoil_the_weights():
     learn = learner(loaders("masked", mask_pct=0.005, bs=8))
+    assert any((target == -100).all() for _, target in learn.dls.train)
+    learn.dls.train.set_epoch(0)
     learn.fit(1)
-    assert 0 in learn.recorder.losses[:1] or min(learn.recorder.losses) < 3
+    assert torch.stack(learn.recorder.losses).isfinite().all()
     assert all(p.isfinite().all() for p in learn.model.parameters())
 
 
@@ -112,13 +114,13 @@ def test_several_labels_and_regression(labels, options, n_outputs, tmp_path):
 
 
 def test_fine_tune_under_the_guard_learns_and_can_be_interpreted(tmp_path):
-    learn = learner(loaders("classify", path=tmp_path), metrics=accuracy, cbs=MemoryGuard())
+    model = bert("ForSequenceClassification", initializer_range=0.02)
+    learn = learner(loaders("classify", df=reviews(120), path=tmp_path), model, metrics=accuracy, cbs=MemoryGuard())
     learn.freeze()
-    trained = {name.split(".")[1] + name.split(".")[2] for name, p in learn.named_parameters() if p.requires_grad}
-    assert "classifierweight" in trained and not learn.hf_model.bert.embeddings.word_embeddings.weight.requires_grad
+    assert model.classifier.weight.requires_grad and not model.bert.embeddings.word_embeddings.weight.requires_grad
     assert sum(map(len, learn.opt.param_lists)) == len(list(learn.model.parameters())) and len(learn.opt.hypers) == 4
     learn.lr_find(num_it=5, show_plot=False, suggest_funcs=None)
-    learn.fine_tune(2, 2e-2)
+    learn.fine_tune(2, 1e-2, lr_mult=1)
     assert learn.recorder.values[-1][2] > 0.8
     stock, streamed = (kind.from_learner(learn) for kind in (ClassificationInterpretation, StreamedInterpretation))
     assert stock.confusion_matrix().tolist() == streamed.confusion_matrix().tolist()

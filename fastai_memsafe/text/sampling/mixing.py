@@ -13,6 +13,7 @@ from typing import Self
 
 import numpy as np
 
+from .joined_store import JoinedStore
 from .selections import Chained, Selection
 from .shuffle import Permutation
 from .splits import Split
@@ -47,9 +48,9 @@ def mix(
     stores: Sequence[TokenStore], splits: Sequence[Split], weights: Sequence[float] | None = None
 ) -> tuple[TokenStore, Split]:
     "The `stores` as one, and their `splits` as one."
+    joined = JoinedStore(stores)
     shares = None if weights is None else _shares(weights, len(stores))
-    joined = TokenStore.joined(stores)
-    firsts = np.cumsum([0, *map(len, stores[:-1])]).tolist()
+    firsts = joined.bounds[:-1].tolist()
     train, valid = zip(*splits, strict=True)
     if shares is None:
         return joined, (Chained(train, firsts), Chained(valid, firsts))

@@ -40,7 +40,7 @@ def random_split(store: TokenStore, valid_pct: float, seed: int | None) -> Split
     "Sets of the sizes that `RandomSplitter` gives. With one `seed`, documents keep their side when the store grows."
     if seed is None:
         seed = _shared_seed(store) if num_distrib() > 1 else int(torch.randint(2**62, ()))
-    n_first = len(store)
+    n_first = store.generations[0]
     shuffle = Permutation(n_first, seed)
     cut = int(valid_pct * n_first)
     train, valid = RandomPart(shuffle, range(cut, n_first)), RandomPart(shuffle, range(cut))

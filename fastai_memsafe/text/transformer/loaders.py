@@ -68,6 +68,7 @@ class _Recipe:
 
     def loaders(self, data: SplitStore) -> DataLoaders:
         max_len = self.checked_max_len(data.coder.hugging_face)
+        _check_ready_made_ids(data)
         options = {"path": data.path, **self.options}
         if self.kind == "embed":
             data = replace(data, split=(Everything(len(data.store)),) * 2)
@@ -83,6 +84,15 @@ class _Recipe:
         )
         subsets = Subsets([StoredDataset(data.store, task, part, labels, i) for i, part in enumerate(data.split)])
         return subsets.dataloaders(dl_type=WindowDL if task.packs else RowDL, **options)
+
+
+def _check_ready_made_ids(data: SplitStore) -> None:
+    "A store that was tokenized here has been compared with the tokenizer already."
+    token_of = data.coder.tokenizer.backend.id_to_token
+    if data.store.tokenizer_entry is None and any(token_of(i) not in (t, None) for i, t in enumerate(data.store.vocab)):
+        raise ValueError(
+            f"The store in {data.store.path} has another vocabulary than tok=. Pass the tokenizer that made its ids."
+        )
 
 
 def _check_size(dls: DataLoaders) -> None:
