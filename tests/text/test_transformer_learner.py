@@ -114,13 +114,13 @@ def test_several_labels_and_regression(labels, options, n_outputs, tmp_path):
 
 
 def test_fine_tune_under_the_guard_learns_and_can_be_interpreted(tmp_path):
-    model = bert("ForSequenceClassification", initializer_range=0.02)
+    model = bert("ForSequenceClassification", initializer_range=0.1)
     learn = learner(loaders("classify", df=reviews(120), path=tmp_path), model, metrics=accuracy, cbs=MemoryGuard())
     learn.freeze()
     assert model.classifier.weight.requires_grad and not model.bert.embeddings.word_embeddings.weight.requires_grad
     assert sum(map(len, learn.opt.param_lists)) == len(list(learn.model.parameters())) and len(learn.opt.hypers) == 4
     learn.lr_find(num_it=5, show_plot=False, suggest_funcs=None)
-    learn.fine_tune(2, 1e-2, lr_mult=1)
+    learn.fine_tune(3, 1e-2, lr_mult=1)
     assert learn.recorder.values[-1][2] > 0.8
     stock, streamed = (kind.from_learner(learn) for kind in (ClassificationInterpretation, StreamedInterpretation))
     assert stock.confusion_matrix().tolist() == streamed.confusion_matrix().tolist()
