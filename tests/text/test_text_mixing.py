@@ -113,7 +113,9 @@ def test_documents_keep_their_side_when_a_store_grows():
     for generations in [(1000,), (1000, 1010), (1000, 1010, 150_000)]:
         split = random_split(Sized(generations=generations), 0.1, 1)
         train, valid = sides = [set(documents(side)) for side in split]
-        assert before[0] <= train and before[1] <= valid and len(train | valid) == sum(map(len, split)) == generations[-1]
+        assert (
+            before[0] <= train and before[1] <= valid and len(train | valid) == sum(map(len, split)) == generations[-1]
+        )
         before = sides
     assert len(valid) == pytest.approx(15_000, rel=0.02)
     assert {doc for _, docs in split[1].scan() for doc in docs.tolist()} == valid
@@ -141,6 +143,9 @@ def test_a_new_loader_carries_on_from_a_state(kind, stores):
 
 
 def test_the_state_of_another_split_is_refused():
-    first, second = (LazyTextDataLoaders.from_df(reviews(), tok_tfm=gpt_tokenizer(), is_lm=True, bs=2, seed=seed, n_workers=0) for seed in (1, 2))
+    first, second = (
+        LazyTextDataLoaders.from_df(reviews(), tok_tfm=gpt_tokenizer(), is_lm=True, bs=2, seed=seed, n_workers=0)
+        for seed in (1, 2)
+    )
     with pytest.raises(ValueError, match="other batches"):
         second.train.load_state_dict(first.train.state_dict())

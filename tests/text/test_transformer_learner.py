@@ -14,7 +14,18 @@ from fastai.text.all import (
 )
 from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
-from transformer_samples import END, WORDS, bert, bert_tokenizer, gpt, gpt_tokenizer, learner, loaders, reviews, texts_of
+from transformer_samples import (
+    END,
+    WORDS,
+    bert,
+    bert_tokenizer,
+    gpt,
+    gpt_tokenizer,
+    learner,
+    loaders,
+    reviews,
+    texts_of,
+)
 
 from fastai_memsafe.all import MemoryGuard, StreamedInterpretation
 
@@ -72,7 +83,12 @@ def test_class_probabilities_are_those_of_each_text_alone(family):
 
 @pytest.mark.parametrize(
     ("pool", "reduce"),
-    [(None, lambda s: s.mean(1)), ("cls", lambda s: s[:, 0]), ("max", lambda s: s.amax(1)), ("last", lambda s: s[:, -1])],
+    [
+        (None, lambda s: s.mean(1)),
+        ("cls", lambda s: s[:, 0]),
+        ("max", lambda s: s.amax(1)),
+        ("last", lambda s: s[:, -1]),
+    ],
 )
 def test_vectors_are_those_of_each_text_alone(pool, reduce):
     tok, model, df = bert_tokenizer(padding_side="left"), bert("Model"), reviews(12)

@@ -33,7 +33,9 @@ def joined(dl, part):
     return [i for x, y in dl for i in (x["input_ids"], y)[part][x["attention_mask"] == 1].tolist()]
 
 
-@pytest.mark.parametrize(("max_len", "valid_pct", "groups"), [(1, 0.25, 2**19), (7, 0.05, 4), (16, 0.5, 7), (5, 0.25, 1)])
+@pytest.mark.parametrize(
+    ("max_len", "valid_pct", "groups"), [(1, 0.25, 2**19), (7, 0.05, 4), (16, 0.5, 7), (5, 0.25, 1)]
+)
 def test_causal_windows_cover_every_token_once(max_len, valid_pct, groups, monkeypatch):
     monkeypatch.setattr(stream, "MAX_GROUPS", groups)
     df, tok = reviews(), gpt_tokenizer()

@@ -121,9 +121,15 @@ class SweptCorpus(StoreCorpus):
         return self.selection.sweep_len
 
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for steps in blocks(len(self)):
-            docs, selected = self.selection.sweep(steps)
-            yield steps, self._spans(docs, keep=False)[1] * selected
+        done = 0
+        for docs, selected in self.selection.whole_sweep():
+            if isinstance(docs, range):
+                offsets = self.store.offsets.read(docs.start, docs.stop + 1)
+                _, lens = self._framed(offsets[:-1], offsets[1:])
+            else:
+                _, lens = self._spans(docs, keep=False)
+            yield np.arange(done, done + len(docs)), lens * selected
+            done += len(docs)
 
     def find(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         docs, selected = self.selection.sweep(items)

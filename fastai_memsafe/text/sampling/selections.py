@@ -15,7 +15,7 @@ import numpy as np
 
 from ...base.arrays import ArrayReader
 from .shuffle import Permutation
-from ..store.json_column import blocks
+from ..store.json_column import BLOCK, blocks
 
 # %% ../../../nbs/api/text/sampling/selections.ipynb #763acf91
 class Selection(ABC):
@@ -52,6 +52,10 @@ class Selection(ABC):
         "The documents at these `steps` of a walk that suits the disk, and whether each is in the selection."
         return self.take(steps), np.ones(len(steps), bool)
 
+    def whole_sweep(self) -> Iterator[tuple[np.ndarray | range, np.ndarray]]:
+        "`sweep` of all the steps, in blocks. Documents that are known to be neighbours come as a range."
+        return map(self.sweep, blocks(self.sweep_len))
+
 
 class Everything(Selection):
     "All `n` documents, in order."
@@ -78,7 +82,10 @@ class Listed(Selection):
     def take(self, items: np.ndarray) -> np.ndarray:
         return self.docs.take(items)
 
-# %% ../../../nbs/api/text/sampling/selections.ipynb #22908a84
+# %% ../../../nbs/api/text/sampling/selections.ipynb #d885ed37
+_MOST_BITS = 2**26
+
+
 class RandomPart(Selection):
     "The documents at `places` of `shuffle`."
 
@@ -106,8 +113,28 @@ class RandomPart(Selection):
     def sweep(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.sweep_len < self.shuffle.n:
             return super().sweep(steps)
+        if self.shuffle.n <= _MOST_BITS:
+            return steps, (self._bits[steps >> 3] >> (steps & 7) & 1).astype(bool)
         places = self.shuffle.inverse(steps)
         return steps, (places >= self.places.start) & (places < self.places.stop)
+
+    def whole_sweep(self) -> Iterator[tuple[np.ndarray | range, np.ndarray]]:
+        if not self.sweep_len == self.shuffle.n <= _MOST_BITS:
+            yield from super().whole_sweep()
+            return
+        for start in range(0, self.shuffle.n, BLOCK):
+            docs = range(start, min(start + BLOCK, self.shuffle.n))
+            yield docs, np.unpackbits(self._bits[start >> 3 :], count=len(docs), bitorder="little")
+
+    @cached_property
+    def _bits(self) -> np.ndarray:
+        "A bit for each document, set for those of this part. Only the smaller side of the split is walked."
+        is_small = 2 * len(self) < self.shuffle.n
+        sides = [self.places] if is_small else [range(self.places.start), range(self.places.stop, self.shuffle.n)]
+        bits = np.zeros(-(-self.shuffle.n // 8), np.uint8)
+        for docs in (self.shuffle(side.start + block) for side in sides for block in blocks(len(side))):
+            np.add.at(bits, docs >> 3, (1 << (docs & 7)).astype(np.uint8))
+        return bits if is_small else ~bits
 
 # %% ../../../nbs/api/text/sampling/selections.ipynb #4dd46f52
 class Periodic(Selection):
@@ -160,6 +187,14 @@ class Chained(Selection):
             docs[own], selected[own] = self.parts[i].sweep(steps[own] - self.sweep_bounds[i])
             docs[own] += self.firsts[i]
         return docs, selected
+
+    def whole_sweep(self) -> Iterator[tuple[np.ndarray | range, np.ndarray]]:
+        for part, first in zip(self.parts, self.firsts, strict=True):
+            for docs, selected in part.whole_sweep():
+                yield (
+                    range(docs.start + first, docs.stop + first) if isinstance(docs, range) else docs + first,
+                    selected,
+                )
 
 
 def by_part(numbers: np.ndarray, bounds: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

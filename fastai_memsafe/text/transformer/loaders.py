@@ -88,8 +88,9 @@ class _Recipe:
 
 def _check_ready_made_ids(data: SplitStore) -> None:
     "A store that was tokenized here has been compared with the tokenizer already."
-    token_of = data.coder.tokenizer.backend.id_to_token
-    if data.store.tokenizer_entry is None and any(token_of(i) not in (t, None) for i, t in enumerate(data.store.vocab)):
+    vocab, token_of = data.store.vocab, data.coder.tokenizer.backend.id_to_token
+    sample = range(0, len(vocab), len(vocab) // 1000 + 1)
+    if data.store.tokenizer_entry is None and any(token_of(i) not in (vocab[i], None) for i in sample):
         raise ValueError(
             f"The store in {data.store.path} has another vocabulary than tok=. Pass the tokenizer that made its ids."
         )

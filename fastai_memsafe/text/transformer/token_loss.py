@@ -9,7 +9,6 @@ __all__ = ['TokenLoss', 'TokenRecorder', 'record_over_tokens']
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 from fastai.learner import Learner, Recorder, replacing_yield
 from fastai.losses import CrossEntropyLossFlat
 from torch import Tensor
