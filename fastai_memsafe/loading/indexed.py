@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['has_own', 'epoch_order', 'StockPlan', 'StockWindowPlan', 'TorchPlan']
 
-# %% ../../nbs/api/loading/indexed.ipynb #da827f4e
-from collections.abc import Iterator, Sized
+# %% ../../nbs/api/loading/indexed.ipynb #30d7511a
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
 from copy import copy
 from itertools import islice
 from numbers import Integral
@@ -18,7 +19,7 @@ from fastai.data.load import DataLoader
 
 from ..base.ranks import Share
 from .plan import Assignment, Batch, Plan, Windows
-from .position import note_item
+from .position import load_item, note_item
 
 # %% ../../nbs/api/loading/indexed.ipynb #86eaa57e
 def has_own(dl: DataLoader, method: str) -> bool:
@@ -35,7 +36,17 @@ def epoch_order(dl: DataLoader) -> np.ndarray:
         idxs = list(islice(idxs, len(dl) * dl.bs if has_own(dl, "__len__") else dl.n))
     return np.fromiter(idxs, np.int64 if isinstance(next(iter(idxs), 0), Integral) else object)
 
-# %% ../../nbs/api/loading/indexed.ipynb #d8fe6caf
+# %% ../../nbs/api/loading/indexed.ipynb #88628bea
+def _batch_of(items: list, idxs: np.ndarray, errors: list[tuple[int, str]], collate: Callable[[list], Any]) -> Batch:
+    "The batch of the `items` at `idxs`. Those that are `None` have `errors`, or else were skipped."
+    present = [item for item in items if item is not None]
+    if len(present) == len(items):
+        return Batch(collate(items) if items else None, idxs)
+    kept = np.array([item is not None for item in items])
+    skipped = idxs[~kept & ~np.isin(idxs, [position for position, _ in errors])]
+    return Batch(collate(present) if present else None, idxs[kept], skipped, errors=tuple(errors))
+
+
 class StockPlan(Plan):
     "The items of the fastai loader `dl` in this `order`. `maker`, by default `dl`, loads them."
 
@@ -43,7 +54,9 @@ class StockPlan(Plan):
     n_batches: int
 
     def __init__(self, dl: DataLoader, order: np.ndarray, maker: DataLoader | None = None) -> None:
-        self.dl, self.order, self.n_rows = dl, order, dl.n
+        self.dl = dl
+        self.order = order
+        self.n_rows = dl.n
         self.maker = dl if maker is None else maker
         self.n_batches = len(order) // dl.bs if dl.drop_last else -(-len(order) // dl.bs)
 
@@ -52,10 +65,10 @@ class StockPlan(Plan):
 
     def read(self, numbers: range) -> Iterator[Batch]:
         for idxs in map(self.positions, numbers):
-            items = [self._load(i) for i in idxs.tolist()]
-            kept = np.array([item is not None for item in items])
-            items = [item for item in items if item is not None]
-            yield Batch(self._collate(items) if items else None, idxs[kept], idxs[~kept])
+            errors: list[tuple[int, str]] = []
+            load, dataset, noted = self.maker.do_item, self.maker.dataset, errors if self.drops_errors else None
+            items = [load_item(load, i, dataset, noted) for i in idxs.tolist()]
+            yield _batch_of(items, idxs, errors, self._collate)
 
     def read_full(self, todo: Assignment) -> Iterator[tuple[Batch, Assignment]]:
         bs, dtype = self.dl.bs, self.order.dtype
@@ -78,7 +91,7 @@ class StockPlan(Plan):
         "Up to a batch of items from `idxs`, their positions, and the positions that were skipped on the way."
         items, kept, skipped = [], [], []
         for i in idxs:
-            if (item := self._load(i)) is None:
+            if (item := load_item(self.maker.do_item, i, self.maker.dataset)) is None:
                 skipped.append(i)
                 continue
             items.append(item)
@@ -86,10 +99,6 @@ class StockPlan(Plan):
             if len(items) == self.dl.bs:
                 break
         return items, kept, skipped
-
-    def _load(self, i: int) -> Any:
-        note_item(i)
-        return self.maker.do_item(i)
 
     def _collate(self, items: list) -> Any:
         note_item(None)
@@ -120,20 +129,26 @@ class TorchPlan(Plan):
 
     def __init__(self, dl: torch.utils.data.DataLoader) -> None:
         self.dl = dl
-        self.n_batches, self.n_rows = len(self.dl), len(self.dl.sampler)
+        self.n_batches = len(self.dl)
+        self.n_rows = len(self.dl.sampler)
 
     def positions(self, number: int) -> np.ndarray:
         return np.arange(number * self.dl.batch_size, min((number + 1) * self.dl.batch_size, self.n_rows))
 
     def read(self, numbers: range) -> Iterator[Batch]:
         for idxs in map(self.positions, numbers):
-            load_all = getattr(self.dl.dataset, "__getitems__", None) or self._load
-            yield Batch(self.dl.collate_fn(load_all(idxs.tolist())), idxs)
+            errors: list[tuple[int, str]] = []
+            items = self._load(idxs.tolist(), errors if self.drops_errors else None)
+            yield (
+                _batch_of(items, idxs, errors, self.dl.collate_fn) if errors else Batch(self.dl.collate_fn(items), idxs)
+            )
 
-    def _load(self, idxs: list[int]) -> list:
-        items = []
-        for i in idxs:
-            note_item(i)
-            items.append(self.dl.dataset[i])
+    def _load(self, idxs: list[int], errors: list | None) -> Any:
+        dataset = self.dl.dataset
+        if load_all := getattr(dataset, "__getitems__", None):
+            with suppress(Exception):  # one at a time then, to find the item at fault
+                return load_all(idxs)
+        load = (lambda i: load_all([i])[0]) if load_all else dataset.__getitem__
+        items = [load_item(load, i, dataset, errors) for i in idxs]
         note_item(None)
         return items

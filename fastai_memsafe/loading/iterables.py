@@ -5,23 +5,27 @@
 # %% auto #0
 __all__ = ['IterablePlan', 'CountedPlan', 'WatchedPlan']
 
-# %% ../../nbs/api/loading/iterables.ipynb #df5e13de
+# %% ../../nbs/api/loading/iterables.ipynb #b25fbdde
 import traceback
+import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.data.load import DataLoader
-from fastai.torch_core import find_bs
+from torch.utils.data import IterableDataset
 
 from ..base.internals import worker_settings
-from ..base.nests import leaves
+from ..base.nests import batch_size, leaves
 from ..base.ranks import Share
+from .indexed import has_own
 from .plan import NO_ITEMS, Batch, Plan
+from .position import load_item
 
 # %% ../../nbs/api/loading/iterables.ipynb #ed9212b8
 class IterablePlan(Plan):
@@ -31,7 +35,8 @@ class IterablePlan(Plan):
     has_positions = False
 
     def __init__(self, dl: Iterable) -> None:
-        self.dl, self.n_batches = dl, None
+        self.dl = dl
+        self.n_batches = None
         with suppress(TypeError):
             self.n_batches = len(self.dl)  # only a guide: the loader ends when it ends
 
@@ -67,9 +72,14 @@ class CountedPlan(IterablePlan):
         self.keeps_checksum = False
         self.mark = (0, 0)  # How many batches were read, and their checksum
         self.earlier_mark = (0, 0)  # One that an earlier attempt reached, and that this one must pass
+        self.n_read = 0  # The items so far, in all shares, that lay beyond every earlier one
 
     def _batches(self) -> Iterator[Batch]:
+        self.n_read, furthest = 0, -1
         for count, batch in enumerate(self._rows(), 1):
+            if batch.idxs is not None and len(batch.idxs):
+                self.n_read += len(np.unique(batch.idxs[batch.idxs > furthest]))
+                furthest = max(furthest, batch.idxs.max())
             checks = self.keeps_checksum or self.share.world > 1
             self.mark = (count, _checksum(batch.data, self.mark[1]) if checks else 0)
             if count == self.earlier_mark[0] and self.mark != self.earlier_mark:
@@ -79,15 +89,31 @@ class CountedPlan(IterablePlan):
             raise self._changed()
 
     def _rows(self) -> Iterator[Batch]:
+        _warn_of_workers(self.dl)
         stop = 0
         for data in self.dl:
-            start, stop = stop, stop + find_bs(data)
+            start, stop = stop, stop + batch_size(data)
             yield Batch(data, np.arange(start, stop))
 
     def _changed(self) -> ValueError:
         return ValueError(
             f"Cannot resume: the items differ from those of the first attempt, within the first "
             f"{self.earlier_mark[0]} batches. Pass the same items, or `resume=False` to start again."
+        )
+
+
+def _warn_of_workers(dl: Any) -> None:
+    "Only the dataset knows how it shares its items among workers, so their number has to stay as it is."
+    if isinstance(dl, DataLoader):
+        workers = 0 if dl.indexed else worker_settings(dl).num_workers
+    else:
+        workers = getattr(dl, "num_workers", 0) if isinstance(getattr(dl, "dataset", None), IterableDataset) else 0
+    if workers > 1:
+        warnings.warn(
+            f"{workers} workers read this iterable dataset, so rows are numbered in the order in which the workers "
+            "deliver them, not in the dataset's order. A dataset that does not shard itself also repeats in each "
+            "worker. Give the loader `num_workers=1` to get each row once and in order.",
+            stacklevel=2,
         )
 
 
@@ -106,31 +132,35 @@ class WatchedPlan(CountedPlan):
         self.notes_items = not dl.prebatched and (dl.indexed or drop)
         self._kept: list[int] = []
         self._skipped: list[int] = []
+        self._errors: list[tuple[int, str]] = []
         self._n_items = 0
 
     def _rows(self) -> Iterator[Batch]:
         with self._watching():
             for batch in super()._rows():
-                idxs = self._take_kept(find_bs(batch.data)) if self._n_items else batch.idxs
-                yield Batch(batch.data, idxs, self._take_skipped())
-        if self._skipped:
-            yield Batch(None, NO_ITEMS, self._take_skipped())
+                idxs = self._take_kept(batch_size(batch.data)) if self._n_items else batch.idxs
+                yield self._with_missing(batch.data, idxs)
+        if self._skipped or self._errors:
+            yield self._with_missing(None, NO_ITEMS)
 
     def _take_kept(self, n_rows: int) -> np.ndarray | None:
         kept, self._kept = self._kept, []
         self.has_positions &= len(kept) == n_rows  # or else the loader reads ahead, perhaps to regroup
         return np.array(kept, np.int64)
 
-    def _take_skipped(self) -> np.ndarray:
-        skipped, self._skipped = self._skipped, []
-        return np.array(skipped, np.int64)
+    def _with_missing(self, data: Any, idxs: np.ndarray | None) -> Batch:
+        batch = Batch(data, idxs, np.array(self._skipped, np.int64), errors=tuple(self._errors))
+        self._skipped.clear()
+        self._errors.clear()
+        return batch
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
         dl, settings = self.dl, worker_settings(self.dl)
         do_item, own_method, n_workers = dl.do_item, "do_item" in vars(dl), settings.num_workers
-        dl.do_item = lambda idx: self._note(idx, do_item(idx))
-        settings.num_workers = 0 if self.notes_items else n_workers
+        dl.do_item = partial(self._load, do_item)
+        repeats = not dl.indexed and not has_own(dl, "create_batches") and not has_own(dl, "create_item")
+        settings.num_workers = 0 if self.notes_items else min(n_workers, 1) if repeats else n_workers
         try:
             yield
         finally:
@@ -139,8 +169,15 @@ class WatchedPlan(CountedPlan):
             if own_method:
                 dl.do_item = do_item
 
-    def _note(self, idx: int | None, item: Any) -> Any:
-        if self.notes_items:
+    def _load(self, do_item: Callable, idx: int | None) -> Any:
+        n_errors = len(self._errors)
+        errors = self._errors if self.drops_errors and self.notes_items else None
+        item = (
+            do_item(idx) if idx is None else load_item(do_item, idx, self.dl.dataset, errors)
+        )  # a stream cannot go on
+        if len(self._errors) > n_errors:
+            self._n_items += 1
+        elif self.notes_items:
             (self._skipped if item is None else self._kept).append(self._n_items if idx is None else idx)
             self._n_items += 1
         elif item is None:
