@@ -120,14 +120,14 @@ def file_stamps(plan: Plan) -> np.ndarray:
 
 
 def _columns(held: Any, n_items: int | None) -> list:
-    "The collections in `held` that have an entry for each item."
+    "The collections in `held` that have an entry for each item. `held` is one, or a list of them."
     if isinstance(held, pd.DataFrame):
         return [column for _, column in held.items()]
-    if type(held) is list and all(  # noqa: SIM102
-        isinstance(part, list | L | np.ndarray | pd.Series | pd.DataFrame) for part in held[:1]
-    ):
-        if len(held) != n_items or (held and len(held[0]) == n_items):
-            return [column for part in held for column in _columns(part, n_items)]
+    is_list_of_them = (
+        type(held) is list and held and isinstance(held[0], list | L | np.ndarray | pd.Series | pd.DataFrame)
+    )
+    if is_list_of_them and len(held[0]) == n_items:
+        return [column for part in held for column in _columns(part, n_items)]
     return [held] if isinstance(held, Sized) and len(held) == n_items else []
 
 

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
-from torch import nn
 
 from ..base.nests import leaves, map_leaves
 from ..base.ranks import rank_group
-from ..loading.adapters import plan_for
+from .borrowing import borrowed
+from .dropped import Dropped
 from .job import Job
-from .loop import Loop, borrowed, whole_loader
+from .loaders import whole_loader
+from .loop import Loop
 from .outputs.to_tensors import Gather
 
 # %% ../../nbs/api/preds/get_preds.ipynb #d96b657a
@@ -62,16 +63,18 @@ def run_job(job: Job, reducer: Any, predict: Callable, cbs: Any = None) -> Any:
 def get_preds_streamed(
     self: Learner,
     ds_idx: int = 1,  # Which of the learner's loaders to use, if there is no `dl`
-    dl: Any = None,  # A fastai or PyTorch loader, or any iterable of batches
+    dl: Any = None,  # A fastai or PyTorch loader, a sequence of them, or any iterable of batches
     *,
     reducer: Any = None,  # What to keep; by default `(preds, targs)`
     act: Callable | None = None,  # Replaces the loss function's activation
-    layer: nn.Module | str | None = None,  # A module or its name, whose output is streamed instead of the model's
+    layer: Any = None,  # A module or its name, or a list or dict of them, whose output replaces the model's
     cbs: Any = None,  # Callbacks for this pass only
     on_skip: str = "raise",  # With "drop", items that raise `SkipItemException` are left out
+    on_error: str = "raise",  # With "drop", items that cannot be loaded are left out, and listed in `errors`
+    per_item: bool | None = None,  # Whether a list has an entry for each item, if it could also be several outputs
     shard: bool = True,  # Whether the ranks of a live process group share the work; all must then make this call
 ) -> Any:
     "Predict on every item, one batch at a time, and return the reducer's result."
-    loop = Loop(self, rank_group(shard), act, layer, on_skip)
-    plan = plan_for(whole_loader(self.dls, ds_idx, dl), loop.ranks.share, loop.drop)
+    loop = Loop(self, rank_group(shard), Dropped(on_skip, on_error), act, layer, per_item)
+    plan = loop.plan(whole_loader(self.dls, ds_idx, dl))
     return run_job(Job(loop, plan), reducer, partial(loop.run, plan), cbs)

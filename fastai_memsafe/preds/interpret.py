@@ -24,7 +24,8 @@ from torch import Tensor
 import fastai_memsafe.preds.get_preds  # noqa: F401
 from ..loading.adapters import adapt
 from .batch import PredBatch, map_tensors
-from .loop import whole_loader
+from .loaders import LoaderSequence, whole_loader
+from .naming import class_names
 from .reducers import ConfusionCounts, Fold, NotSingleLabelError
 
 # %% ../../nbs/api/preds/interpret.ipynb #c514f7ab
@@ -45,14 +46,7 @@ class _CountsIfAny(ConfusionCounts):
         self.error = self.error or other.error
 
     def result(self) -> Any:
-        return self.error or self.counts
-
-
-def _class_names(dl: Any, n_classes: int) -> Any:
-    vocab = getattr(dl, "vocab", getattr(getattr(dl, "after_item", None), "vocab", None))  # a mask's codes are there
-    if isinstance(vocab, L | list | tuple) and len(vocab) and np.iterable(vocab[-1]) and not isinstance(vocab[-1], str):
-        vocab = vocab[-1]  # a text loader's tokens come first
-    return list(range(n_classes)) if vocab is None else vocab
+        return self.error or super().result()
 
 # %% ../../nbs/api/preds/interpret.ipynb #1d0f2d4d
 _MAX_NAMED_CLASSES = 50  # beyond this a plot's texts overlap, and each takes kilobytes and milliseconds
@@ -62,8 +56,13 @@ class StreamedInterpretation(ClassificationInterpretation):
     "Stands in for `ClassificationInterpretation`. Make one with `from_learner`."
 
     def __init__(self, learn: Learner, dl: Any, losses: Tensor, counts: Any, act: Callable | None = None) -> None:
-        self.learn, self.dl, self.losses, self.act, self._counts = learn, dl, losses, act, counts
-        self.vocab = _class_names(dl, len(counts) if isinstance(counts, np.ndarray) else 0)
+        self.learn = learn
+        self.dl = dl
+        self.losses = losses
+        self.act = act
+        self._counts = counts
+        vocab = class_names(dl)
+        self.vocab = list(range(len(counts) if isinstance(counts, np.ndarray) else 0)) if vocab is None else vocab
 
     @classmethod
     def from_learner(
@@ -74,20 +73,28 @@ class StreamedInterpretation(ClassificationInterpretation):
         act: Callable | None = None,  # Replaces the loss function's activation
         *,
         on_skip: str = "raise",  # As for `get_preds_streamed`
+        on_error: str = "raise",
         shard: bool = True,
     ) -> Self:
         "Predict on every item, once."
         dl, reducers = whole_loader(learn.dls, ds_idx, dl), [lambda batch: batch.losses, _CountsIfAny()]
-        losses, counts = learn.get_preds_streamed(dl=dl, reducer=reducers, act=act, on_skip=on_skip, shard=shard)
+        if isinstance(dl, LoaderSequence):
+            raise TypeError("An interpretation loads items again, so it needs one loader, not a sequence of them.")
+        options = {"act": act, "on_skip": on_skip, "on_error": on_error, "shard": shard}
+        losses, counts = learn.get_preds_streamed(dl=dl, reducer=reducers, **options)
         return cls(learn, dl, losses, counts, act)
 
     def __getitem__(self, idxs: Any) -> tuple:
         "The inputs, predictions, targets, decoded predictions and losses of the items at the positions `idxs`."
-        dl, positions = self.dl, torch.as_tensor(idxs).reshape(-1).tolist()
+        dl = self.dl
+        if isinstance(idxs, slice):  # of the items that have a row
+            idxs = self.losses.idxs[idxs] if hasattr(self.losses, "idxs") else range(dl.n)[idxs]
+        if not (positions := torch.as_tensor(idxs).reshape(-1).tolist()):
+            raise IndexError("No items were asked for. Give at least one position.")
         dl.before_iter()
         items = [dl.do_item(range(dl.n)[i]) for i in positions]
         order = np.arange(len(items))
-        if isinstance(dl, SortedDL):  # the text classifier needs the longest first
+        if isinstance(dl, SortedDL) and isinstance(items[0][0], Tensor):  # the text classifier needs the longest first
             order = np.argsort([-len(item[0]) for item in items], kind="stable")
         data = adapt(dl).finish(dl.do_batch([items[i] for i in order]))
         parts = Fold(lambda _, b: (b.inputs, b.preds, b.targs, b.decoded, b.losses), None)

@@ -8,7 +8,7 @@ __all__ = ['ALL_DONE', 'RowReducer', 'Job']
 # %% ../../nbs/api/preds/job.ipynb #722ce8c3
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,9 @@ from ..loading.identity import items_digest, transforms_fingerprint, weights_dig
 from ..loading.iterables import CountedPlan
 from ..loading.plan import Plan
 from .batch import UNKNOWN_POSITIONS, PredBatch
-from .loop import Loop, is_stateful
+from .dropped import ItemError, check_failures, warn_of_failures
+from .loop import Deliver, Loop, is_stateful
+from .outputs.samples import Recheck
 from .reducers import Reducer
 
 # %% ../../nbs/api/preds/job.ipynb #1951392f
@@ -46,21 +48,29 @@ class Job:
     "One call for predictions: `loop` over `plan`. Anything in `settings` also decides the rows."
 
     def __init__(self, loop: Loop, plan: Plan, settings: Any = None) -> None:
-        self.loop, self.plan, self.ranks, self.settings = loop, plan, loop.ranks, settings
+        self.loop = loop
+        self.plan = plan
+        self.ranks = loop.ranks
+        self.settings = settings
         self.stateful = plan.windows is not None or is_stateful(loop.learn.model)
         self.cleanup = ExitStack()  # Closed when the job ends, however it ends
         self.folders: set[Path] = set()  # Those that reducers write to
+        self.rechecks: list[Recheck] = []  # Of the reducers that resume
+        self.retried: set[int] = set()  # This rank's finished batches in which an item could not be loaded
+        self.errors: list[ItemError] = []  # Of all ranks, once the pass is over
 
     def identity(self) -> dict[str, str]:
         "Digests of what decides the rows."
         loop, loss_func = self.loop, self.loop.learn.loss_func
         identity = {
             "weights": weights_digest(loop.learn.model),
-            "items": items_digest(self.plan, stat=True),
+            "items": items_digest(self.plan, load=False),
             "transforms": transforms_fingerprint(self.plan.dl),
             "activation or loss settings": fingerprint([loop.layer, loop.act, loss_func, self.settings], strict=False),
         }
-        if loop.drop:  # only then, so that a job that stopped at a skipped item may go on without it
+        if loop.per_item is not None:
+            identity["readings of lists (`per_item`)"] = str(loop.per_item)
+        if loop.dropped.drops_skipped:  # only then, so that a job that stopped at a skipped item may go on without it
             identity["rules for skipped items"] = "drop"
         if isinstance(self.plan, CountedPlan):  # its checksums cannot be dealt out anew
             identity["ranks"] = str(self.ranks.share.world)
@@ -69,7 +79,7 @@ class Job:
     def run(
         self,
         reducers: list[Any],
-        predict: Callable[[int, Callable[[PredBatch], None]], None],  # Delivers the batches from a given number on
+        predict: Callable[..., None],  # As `Loop.run`, without the plan
     ) -> list[Any]:
         "The result of each of `reducers`."
 
@@ -85,10 +95,40 @@ class Job:
             start = min(reducer.begin(self) if isinstance(reducer, RowReducer) else 0 for reducer in reducers)
             if self.stateful and start != ALL_DONE:
                 start = 0  # the state has to be rebuilt; reducers ignore the batches that they have
-            self.ranks.run(partial(predict, start, deliver))
+            self.loop.dropped.n_rows = start * (getattr(self.plan.dl, "bs", None) or 1)
+            self._predict(predict, start, deliver)
             if isinstance(plan := self.plan, CountedPlan):
                 self._check_same("items", lambda: plan.mark)
-            return [self._result(reducer) for reducer in reducers]
+            self._collect_errors(whole_pass=start == 0)
+            results = [self._result(reducer) for reducer in reducers]
+            warn_of_failures(self.errors)
+            return results
+
+    def _predict(self, predict: Callable[..., None], start: int, deliver: Deliver) -> None:
+        "Predict from batch `start` on, once some finished batches have come out as they did before."
+        if self.plan.seekable:
+            for recheck in self.rechecks:
+                self.ranks.run(partial(recheck.run, self.loop, self.plan, self.stateful))
+            retried = sorted(number for number in self.retried if number < start)
+            self.ranks.run(lambda: self.loop.run_some(self.plan, retried, deliver) if retried else None)
+            self.ranks.run(partial(predict, start, deliver))
+            return
+
+        def deliver_and_check(batch: PredBatch) -> None:
+            deliver(batch)
+            for recheck in self.rechecks:
+                recheck.in_stream(self.loop, self.plan, batch)
+
+        also: Collection[int] = {number for recheck in self.rechecks for number in recheck.samples}
+        self.ranks.run(partial(predict, start, deliver_and_check, also))
+
+    def _collect_errors(self, whole_pass: bool) -> None:
+        dropped = self.loop.dropped
+        if dropped.drops_errors:
+            shares = self.ranks.run(lambda: (list(dropped.errors.values()), dropped.n_rows, whole_pass))
+            self.errors = sorted(error for errors, _, _ in shares for error in errors)
+            if all(whole for _, _, whole in shares):  # or else the reducers know more
+                check_failures(self.errors, sum(n_rows for _, n_rows, _ in shares))
 
     def _prepare(self, reducers: list[Any]) -> None:
         shared = self.ranks.share.world > 1

@@ -9,6 +9,7 @@ __all__ = ['TorchMetric', 'ReduceMetrics']
 import sys
 import warnings
 from copy import copy, deepcopy
+from functools import partial
 from itertools import count
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from fastcore.basics import camel2snake, detuplify, getcallable
 from torch import Tensor, nn
 
 from ..base.nests import leaves
-from .batch import PredBatch, class_axis
+from .batch import PredBatch, class_axis, detach_locally
 from .reducers import Reducer
 
 # %% ../../nbs/api/preds/metrics.ipynb #b42b1acc
@@ -35,9 +36,11 @@ class TorchMetric(Metric):
     ) -> None:
         if not _is_torchmetric(metric):
             raise TypeError(f"`TorchMetric` wraps a torchmetrics `Metric` object, not {metric!r}.")
-        self.metric, self.act, self.n_batches = metric.clone(), act, 0
+        self.metric = metric.clone()
+        self.act = act
+        self.n_batches = 0
         self._name = name or camel2snake(type(metric).__name__)
-        parts = [part for part in self.metric.modules() if _is_torchmetric(part)]
+        parts = _parts(self.metric)
         for part in parts:
             part.distributed_available_fn = bool  # always false: the learner brings the ranks' batches together
         if any(isinstance(state, list) for part in parts for state in part.metric_state.values()):
@@ -71,7 +74,7 @@ class TorchMetric(Metric):
         if not isinstance(pred, Tensor) or not isinstance(targ, Tensor):
             raise TypeError(f"{self.name} needs one output and one target. Pick the output with `act=`.")
         pred, targ = pred.as_subclass(Tensor), targ.as_subclass(Tensor).clone()  # a worker's tensor is not to be kept
-        if not self.n_batches:
+        if not self.n_batches or self.metric.device != pred.device:
             self.metric.to(pred.device)
         self.metric.update(pred.reshape(targ.shape) if pred.numel() == targ.numel() else pred, targ)
         self.n_batches += 1
@@ -84,6 +87,13 @@ class TorchMetric(Metric):
             self.metric.merge_state(other.metric.to(self.metric.device))
         self.n_batches += other.n_batches
 
+    def __getstate__(self) -> dict[str, Any]:
+        "A pickle names no GPU: it may be opened on another rank, or on a machine that has none."
+        return vars(self) | {"metric": _on_cpu(self.metric.clone())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, metric=_on_cpu(state["metric"]))
+
     def _probabilities(self, pred: Tensor, targ: Tensor, loss_func: Any) -> Tensor:
         if isinstance(loss_func, nn.CrossEntropyLoss):
             pred = pred.softmax(1)
@@ -95,6 +105,16 @@ class TorchMetric(Metric):
             return pred
         pred = pred.movedim(class_axis(loss_func), 1)
         return pred[:, 1] if self.binary and pred.shape[1] == 2 else pred
+
+
+def _parts(metric: Any) -> list[Any]:
+    return [part for part in metric.modules() if _is_torchmetric(part)]
+
+
+def _on_cpu(metric: Any) -> Any:
+    for part in _parts(metric):
+        part._device = torch.device("cpu")  # `to` would first make a tensor on the device that it remembers
+    return metric.to("cpu")
 
 
 def _is_torchmetric(metric: Any, kind: str = "Metric") -> bool:
@@ -167,9 +187,20 @@ class ReduceMetrics(Reducer):
         batch.step.need_targets("A metric")
         self.n_batches += 1
         for metric in self.metrics.values():
-            metric.accumulate(batch.step)
+            step = batch.step
+            if type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate):
+                step = copy(step)
+                step.to_detach = partial(detach_locally, cpu=False)  # their sum can wait on the device
+            metric.accumulate(step)
             if isinstance(total := vars(metric).get("total"), Tensor) and total.dtype == torch.float32:
-                metric.total = total.cpu().double()  # a float32 sum stops counting single items at 17 million
+                # A float32 sum stops counting single items at 17 million. Apple's GPUs have no float64.
+                metric.total = (total.cpu() if total.is_mps else total).double()
+
+    def __getstate__(self) -> dict[str, Any]:
+        for metric in self.metrics.values():
+            if isinstance(total := vars(metric).get("total"), Tensor):
+                metric.total = total.cpu()  # another rank must not open this one's GPU
+        return vars(self)
 
     def merge(self, other: Self) -> None:
         self.n_batches += other.n_batches

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..base.digest import digest
-from .batch import PredBatch, class_axis
+from .batch import PredBatch, class_axis, to_cpu
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc
 class Reducer:
@@ -54,7 +54,9 @@ class Fold(Reducer):
         *,
         merge: Callable[[Any, Any], Any] | None = None,  # Returns two ranks' states as one
     ) -> None:
-        self.fn, self.init, self.merge_states = fn, init, merge
+        self.fn = fn
+        self.init = init
+        self.merge_states = merge
 
     def reset(self) -> None:
         self.state = deepcopy(self.init)
@@ -96,73 +98,113 @@ class TopLosses(Reducer):
     needs_positions = True
 
     def __init__(self, k: int, *, largest: bool = True) -> None:
-        self.k, self.largest = check_k(k), largest
+        self.k = check_k(k)
+        self.largest = largest
 
     def reset(self) -> None:
-        self.losses, self.idxs = torch.empty(0), torch.empty(0, dtype=torch.int64)
+        self.losses = torch.empty(0)
+        self.idxs = torch.empty(0, dtype=torch.int64)
 
     def update(self, batch: PredBatch) -> None:
-        if len(batch.losses) != len(batch.idxs):
-            raise ValueError(f"A batch of {len(batch.idxs)} items has {len(batch.losses)} losses. It needs one each.")
-        self._add(batch.losses, batch.idxs)
+        losses = batch.device_losses
+        if len(losses) != len(batch.idxs):
+            raise ValueError(f"A batch of {len(batch.idxs)} items has {len(losses)} losses. It needs one each.")
+        self._add(losses, batch.idxs.to(losses.device))
 
     def merge(self, other: Self) -> None:
         self._add(other.losses, other.idxs)
 
     def result(self) -> tuple[Tensor, Tensor]:
-        return self.losses, self.idxs
+        return self.losses.cpu(), self.idxs.cpu()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_cpu(vars(self))  # another rank must not open this one's GPU
 
     def _add(self, losses: Tensor, idxs: Tensor) -> None:
-        idxs, by_position = torch.cat([self.idxs, idxs]).sort()
-        losses = torch.cat([self.losses, losses])[by_position]
+        idxs, by_position = torch.cat([self.idxs.to(idxs.device), idxs]).sort()
+        losses = torch.cat([self.losses.to(losses.device), losses])[by_position]
         top = losses.argsort(descending=self.largest, stable=True)[: self.k]
         self.losses, self.idxs = losses[top], idxs[top]
 
-# %% ../../nbs/api/preds/reducers.ipynb #e79566dc
+# %% ../../nbs/api/preds/reducers.ipynb #5310412a
+_MAX_DEVICE_CLASSES = 2048  # Their matrix takes 32 MB
+
+
 class ConfusionCounts(Reducer):
     "The confusion matrix as an array, true classes in rows. For segmentation it counts pixels."
 
+    _on_device: Tensor | None = None  # Counts that are not in `counts` yet, and after them that of stray classes
+
     def reset(self) -> None:
         self.counts = np.zeros((0, 0), np.int64)
+        self._on_device = None
 
     def update(self, batch: PredBatch) -> None:
-        predicted, actual, n_classes = _classes(batch)
-        if not self.counts.size:
+        predicted, actual, counted, n_classes = _classes(batch)
+        is_first = not self.counts.size
+        if is_first:
             self.counts = np.zeros((n_classes, n_classes), np.int64)
-        for name, classes in (("target", actual), ("decoded prediction", predicted)):
-            if len(stray := classes[(classes < 0) | (classes >= len(self.counts))]):
-                raise ValueError(
-                    f"A {name} is class {stray[0]}, but the model has {len(self.counts)} classes. "
-                    "If it marks what should not be counted, make it the loss function's `ignore_index`."
-                )
-        np.add.at(self.counts.reshape(-1), actual * len(self.counts) + predicted, 1)
+        n = len(self.counts)
+        stray = counted & ((actual < 0) | (actual >= n) | (predicted < 0) | (predicted >= n))
+        on_host = actual.is_cpu or n > _MAX_DEVICE_CLASSES
+        if (on_host or is_first) and stray.any():  # asking a GPU about each batch would make it wait
+            raise _stray_error(
+                f"A target is class {actual[stray][0]} and its prediction class {predicted[stray][0]}", n
+            )
+        cells = torch.where(stray, n * n, (actual * n + predicted) * counted)
+        if on_host:
+            np.add.at(self.counts.reshape(-1), cells[counted].cpu().numpy(), 1)
+            return
+        if self._on_device is None:
+            self._on_device = torch.zeros(n * n + 1, dtype=torch.int64, device=cells.device)
+        self._on_device.index_add_(0, cells, counted.long())
 
     def merge(self, other: Self) -> None:
-        if other.counts.size:
-            self.counts = self.counts + other.counts if self.counts.size else other.counts
+        ours, theirs = self._on_host(), other._on_host()
+        if theirs.size:
+            self.counts = ours + theirs if ours.size else theirs
 
     def result(self) -> np.ndarray:
+        return self._on_host()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": to_cpu(self._on_device)}
+
+    def _on_host(self) -> np.ndarray:
+        if self._on_device is not None:
+            counts, self._on_device = self._on_device.cpu().numpy(), None
+            if counts[-1]:
+                raise _stray_error(f"{counts[-1]:,} targets or predictions are no class's number", len(self.counts))
+            self.counts = self.counts + counts[:-1].reshape(self.counts.shape)
         return self.counts
+
+
+def _stray_error(what: str, n_classes: int) -> ValueError:
+    return ValueError(
+        f"{what}, but the model has {n_classes} classes. "
+        "If a target marks what should not be counted, make it the loss function's `ignore_index`."
+    )
 
 
 class NotSingleLabelError(ValueError):
     "The model does not give one class for each target."
 
 
-def _classes(batch: PredBatch) -> tuple[np.ndarray, np.ndarray, int]:
-    "The predicted and the actual classes that count, flat, and how many classes there are."
+def _classes(batch: PredBatch) -> tuple[Tensor, Tensor, Tensor, int]:
+    "The predicted and the actual classes, flat; which of them count; and how many classes there are."
     batch.step.need_targets("A confusion matrix")
-    decoded, targs, output, loss_func = batch.decoded, batch.targs, batch.step.pred, batch.step.loss_func
-    if all(isinstance(t, Tensor) for t in (decoded, targs, output)) and (targs == targs.long()).all():
+    decoded, targs, output, loss_func = batch.device_decoded, batch.step.y, batch.step.pred, batch.step.loss_func
+    are_tensors = all(isinstance(t, Tensor) for t in (decoded, targs, output))
+    if are_tensors and (not targs.is_floating_point() or (targs == targs.long()).all()):
         axis = class_axis(loss_func) if output.ndim > 1 else None
         n_outputs = 1 if axis is None else output.shape[axis]
         if decoded.is_floating_point() and n_outputs > 1:  # torch's losses do not decode
             decoded = decoded.argmax(axis)
         one_each = decoded.numel() == targs.numel() == output.numel() // n_outputs
         if one_each and not decoded.is_floating_point():
-            predicted, actual = decoded.long().numpy().ravel(), targs.long().numpy().ravel()
+            predicted, actual = (t.as_subclass(Tensor).long().flatten().to(output.device) for t in (decoded, targs))
             counted = actual != getattr(getattr(loss_func, "func", loss_func), "ignore_index", -100)
-            return predicted[counted], actual[counted], max(n_outputs, 2)
+            return predicted, actual, counted, max(n_outputs, 2)
     raise NotSingleLabelError(
         "A confusion matrix needs one predicted class for each target, which multi-label, regression and multi-output "
         "models do not give. For several labels use `ReduceMetrics` with torchmetrics' `MultilabelConfusionMatrix`."

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/preds/tta.ipynb #04ae6b45
-from collections.abc import Callable
+# %% ../../nbs/api/preds/tta.ipynb #014fa692
+from collections.abc import Container
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
@@ -18,11 +18,13 @@ from fastcore.basics import getcallable, patch
 from torch import Tensor
 
 from ..base.ranks import rank_group
-from ..loading.adapters import plan_for
 from .batch import PredBatch, Step
+from .dropped import Dropped
+from .flips import undo_flips, with_undoable_items
 from .get_preds import run_job
 from .job import ALL_DONE, Job
-from .loop import Loop, whole_loader
+from .loaders import whole_loader
+from .loop import Deliver, Loop
 from .outputs.scratch import Spool, check_temp_space, expected_bytes
 
 # %% ../../nbs/api/preds/tta.ipynb #48ab51a6
@@ -35,7 +37,9 @@ class _BlendedStep(Step):
 
     def __init__(self, step: Step, plain: Tensor, blend: Any) -> None:
         vars(self).update({name: value for name, value in vars(step).items() if name not in ("pred", "loss")})
-        self._plain, self._blend, self._device = plain, blend, step.x.device if isinstance(step.x, Tensor) else None
+        self._plain = plain
+        self._blend = blend
+        self._device = step.pred.device if isinstance(step.pred, Tensor) else None
 
     @cached_property
     def pred(self) -> Tensor:
@@ -52,26 +56,43 @@ class _BlendedStep(Step):
     def loss(self) -> Tensor:
         return self.loss_func(self.pred, *self.yb)
 
-# %% ../../nbs/api/preds/tta.ipynb #41fff5cc
+# %% ../../nbs/api/preds/tta.ipynb #a3773dcd
+class _StartAgain(Exception):
+    "The first batch showed that the augmented passes need another loader."
+
+
 class _Augmenter:
     "The `n` augmented passes of `job`, and the plain one."
 
     def __init__(self, job: Job, n: int, beta: float | None, use_max: bool) -> None:
-        self.job, self.n, self.beta, self.use_max = job, n, beta, use_max
+        self.job = job
+        self.n = n
+        self.beta = beta
+        self.use_max = use_max
+        self.dl = job.plan.dl  # For the augmented passes
         self.sums: Spool | None = None
         self.checked = False
 
-    def predict(self, start: int, deliver: Callable[[PredBatch], None]) -> None:
-        loop, dl = self.job.loop, self.job.plan.dl
+    def predict(self, start: int, deliver: Deliver, also: Container[int] = ()) -> None:
+        loop = self.job.loop
         for epoch in range(0 if start == ALL_DONE else self.n):
-            loop.learn.epoch, sums = epoch, self.job.cleanup.enter_context(closing(Spool()))
-            with dl.dataset.set_split_idx(0):
-                loop.run(plan_for(dl.new(), loop.ranks.share, loop.drop), start, partial(self._add, sums))
-            if self.sums is not None:
-                self.sums.close()
-            self.sums = sums
+            loop.learn.epoch = epoch
+            try:
+                self._augmented_pass(start)
+            except _StartAgain:
+                self._augmented_pass(start)
         loop.learn.epoch = self.n
-        loop.run(self.job.plan, start, lambda batch: deliver(self._blend(batch)))
+        loop.run(
+            self.job.plan, start, lambda batch: deliver(self._blend(batch) if batch.number >= start else batch), also
+        )
+
+    def _augmented_pass(self, start: int) -> None:
+        loop, sums = self.job.loop, self.job.cleanup.enter_context(closing(Spool()))
+        with self.dl.dataset.set_split_idx(0):
+            loop.run(loop.plan(self.dl.new()), start, partial(self._add, sums))
+        if self.sums is not None:
+            self.sums.close()
+        self.sums = sums
 
     def _add(self, sums: Spool, batch: PredBatch) -> None:
         if not isinstance(preds := batch.preds, Tensor):
@@ -79,6 +100,10 @@ class _Augmenter:
         if not self.checked:
             check_temp_space(2 * expected_bytes(self.job.plan, batch, [preds.numpy()]) // self.job.ranks.share.world)
             self.checked = True
+            if (dl := with_undoable_items(self.dl, preds)) is not self.dl:
+                self.dl = dl
+                raise _StartAgain
+        preds = undo_flips(self.dl, preds)
         if self.sums is not None:
             preds = torch.maximum(self._earlier(batch), preds) if self.use_max else self._earlier(batch) + preds
         sums.put([batch.idxs.numpy(), preds.numpy()])
@@ -91,20 +116,22 @@ class _Augmenter:
             batch.preds = augmented / self.n, plain
         else:
             batch.preds = torch.lerp(augmented / self.n, plain, self.beta)
+        batch.device_preds = batch.preds
         batch.step = _BlendedStep(batch.step, plain, batch.preds)
         return batch
 
     def _earlier(self, batch: PredBatch) -> Tensor:
         "What the earlier passes made of `batch`."
-        group = self.sums.get() if self.sums else None
-        if group is None or not np.array_equal(group[0], batch.idxs):
+        record = self.sums.get() if self.sums else None
+        if record is None or not np.array_equal(record.arrays[0], batch.idxs):
             raise ValueError(
                 "The passes of TTA got different items. Use a loader that skips and samples the same ones."
             )
-        if group[1].shape != batch.preds.shape:
-            shapes = f"{group[1].shape} and {tuple(batch.preds.shape)}"
+        earlier = record.arrays[1]
+        if earlier.shape != batch.preds.shape:
+            shapes = f"{earlier.shape} and {tuple(batch.preds.shape)}"
             raise ValueError(f"The passes of TTA gave a batch the shapes {shapes}. Augment to the validation size.")
-        return torch.from_numpy(group[1])
+        return torch.from_numpy(earlier)
 
 # %% ../../nbs/api/preds/tta.ipynb #e22685f4
 @patch
@@ -121,17 +148,18 @@ def tta_streamed(
     reducer: Any = None,  # As for `get_preds_streamed`, like the rest
     cbs: Any = None,
     on_skip: str = "raise",
+    on_error: str = "raise",
     shard: bool = True,
 ) -> Any:
     "`Learner.tta`, one batch at a time."
     if n < 1:
         raise ValueError(f"`n` must be at least 1, not {n}. Without augmentation, use `get_preds_streamed`.")
-    loop = Loop(self, rank_group(shard), on_skip=on_skip)
+    loop = Loop(self, rank_group(shard), Dropped(on_skip, on_error))
     dl = whole_loader(self.dls, ds_idx, dl)
     if not hasattr(getattr(dl, "dataset", None), "set_split_idx"):
         raise TypeError("Test-time augmentation needs a loader over fastai `Datasets`, which can switch transforms.")
     if item_tfms is not None or batch_tfms is not None:
         dl = dl.new(after_item=item_tfms, after_batch=batch_tfms)
     with dl.dataset.set_split_idx(1):
-        job = Job(loop, plan_for(dl, loop.ranks.share, loop.drop), settings=("tta", n, beta, use_max))
+        job = Job(loop, loop.plan(dl), settings=("tta", n, beta, use_max))
         return run_job(job, reducer, _Augmenter(job, n, beta, use_max).predict, cbs)

@@ -171,7 +171,7 @@ def test_resuming_refuses_other_items(loader, tmp_path):
     interrupt(learn, tmp_path, at=4, dl=loader(Points()))
     with pytest.raises(ValueError, match="items differ"):
         resume(learn, tmp_path, dl=loader(one_changed(14)))
-    assert resume(learn, tmp_path, dl=loader(Points())) == [4, 5]
+    assert resume(learn, tmp_path, dl=loader(Points()))[-2:] == [4, 5]
     assert_same(load_preds(tmp_path).preds, learn.get_preds(dl=list(loader(Points())))[0])
 
 

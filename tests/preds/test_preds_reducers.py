@@ -70,7 +70,7 @@ def test_a_function_may_return_arrays_or_lists(rows):
     [
         (lambda batch: batch.preds.mean(), "one row for each"),
         (lambda batch: batch.preds[:2], "one row for each"),
-        (lambda batch: ["text"] * len(batch), "must be numbers"),
+        (lambda batch: [object()] * len(batch), "must all be strings, numbers"),
         (lambda batch: None, "returned `None`"),
         (lambda batch: batch.targs if batch.number else batch.losses, "same type"),
         (lambda batch: (batch.targs,) * (batch.number + 1), "same parts"),

@@ -65,6 +65,8 @@ class Narrower:
         }
 
     def _dtype(self, name: str, rows: np.ndarray) -> np.dtype | None:
+        if rows.dtype.kind == "S":
+            return None
         if self.by_kind is None:
             return self.by_field.get(name.partition(".")[0])
         return self.by_kind if rows.dtype.kind in ("f" if self.by_kind.kind == "f" else "biu") else None

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Finisher']
 
-# %% ../../../nbs/api/preds/outputs/finish.ipynb #986447b6
-import math
+# %% ../../../nbs/api/preds/outputs/finish.ipynb #dff4956f
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ _CHUNK_BYTES = 4 * MB
 
 
 class Finisher:
-    "Turns a `table` that every rank has written into finished files."
+    "Turns a `table` that has all its rows into finished files."
 
     def __init__(
         self,
@@ -32,20 +32,22 @@ class Finisher:
         remedy: str,  # What to advise if the disk is too small
         check_in: Callable[[], None] = lambda: None,  # Called during a long copy, so that waiting ranks do not time out
     ) -> None:
-        self.table, self.durable, self.remedy, self.check_in = table, durable, remedy, check_in
+        self.table = table
+        self.durable = durable
+        self.remedy = remedy
+        self.check_in = check_in
         self.seen = table.file("seen", np.bool_)
-        self.n_slots, self.n_rows = self.seen.rows_written(), 0
+        self.n_slots = self.seen.rows_written()
+        self.n_rows = 0
         self.names: list[str] = []
 
     def run(self) -> dict[str, Any]:
         "Write the files and note their `names`. Returns the description that `read_fields` needs."
         table = self.table
-        if table.fields is None:
-            table.read_layout()
         self.n_rows = self._write(
             "idxs", np.int64, (), (start + np.flatnonzero(kept) for start, kept in self._chunks(8))
         )
-        ragged = [name for name in table.columns if (table.folder / f"{name}.where").exists()]
+        ragged = [name for name in table.columns if name in table.ragged]
         for name, column in table.columns.items():
             if name in ragged:
                 self._write_ragged(name, column)
@@ -78,6 +80,7 @@ class Finisher:
         path, windows = self.table.folder / f"{name}.rows", self.table.windows
         if path.exists():
             n_rows, *shape = (windows.bs, windows.row_len) if windows and column.per_token else (self.n_rows,)
+            self.table.close_file(path.name)  # Windows cannot rename an open file
             with ArrayFile(path, column.dtype, (*shape, *column.shape)) as file:
                 file.finish(n_rows, sync=self.durable)
             path.replace(path.with_suffix(".npy"))
@@ -93,7 +96,7 @@ class Finisher:
         where.finish(self.n_slots, sync=False)  # pads it with zeros, which stand for rows of the first shape
 
         def places() -> Iterator[np.ndarray]:
-            "For each row: its spill file's rank + 1 (or 0), its offset there (or its position), and its shape."
+            "For each row: its spill file's number + 1 (or 0), its offset there (or its position), and its shape."
             for start, kept in self._chunks(where.row_bytes * 16):
                 chunk = where.read(start, start + len(kept))
                 regular = np.flatnonzero(chunk[:, 0] == 0)
@@ -105,14 +108,21 @@ class Finisher:
             for chunk in filter(len, places()):
                 yield (ends := ends[-1] + chunk[:, 2:].prod(1).cumsum())
 
-        def values(source: int, offset: int, *shape: int) -> np.ndarray:
-            if source == 0:
-                return self.table.file(f"{name}.rows", column.dtype, shape).read(offset, offset + 1).reshape(-1)
-            return self.table.file(f"{name}.spill{source - 1}", column.dtype).read(offset, offset + math.prod(shape))
+        def values() -> Iterator[np.ndarray]:
+            "The rows' values. Rows that lie side by side are read together, a few MB at a time."
+            for chunk in filter(len, places()):
+                sources, sizes = chunk[:, 0], chunk[:, 2:].prod(1)
+                starts = np.where(sources == 0, chunk[:, 1] * sizes, chunk[:, 1])
+                apart = (starts[1:] != (starts + sizes)[:-1]) | (np.diff(sources) != 0)
+                edges = np.flatnonzero(apart | (np.diff(sizes.cumsum() // MB) != 0)) + 1
+                for first, stop in pairwise([0, *edges.tolist(), len(chunk)]):
+                    ending = f"spill{sources[first] - 1}" if sources[first] else "rows"
+                    with ArrayFile(self.table.folder / f"{name}.{ending}", column.dtype) as file:
+                        yield file.read(int(starts[first]), int(starts[stop - 1] + sizes[stop - 1]))
 
         n_values = sum(int(chunk[:, 2:].prod(1).sum()) for chunk in places())
         self._make_room(f"{name}.values.npy", n_values * np.dtype(column.dtype).itemsize)
-        self._write(f"{name}.values", column.dtype, (), (values(*row) for chunk in places() for row in chunk.tolist()))
+        self._write(f"{name}.values", column.dtype, (), values())
         self._write(f"{name}.offsets", np.int64, (), offsets())
         self._write(f"{name}.shapes", np.int64, (len(column.shape),), (chunk[:, 2:] for chunk in places()))
 

@@ -5,34 +5,34 @@
 # %% auto #0
 __all__ = ['ToDisk']
 
-# %% ../../../nbs/api/preds/outputs/to_disk.ipynb #ed585858
+# %% ../../../nbs/api/preds/outputs/to_disk.ipynb #c7513578
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from itertools import chain, count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...base.digest import digest
-from ...base.files import check_space, in_ram, read_json, write_json
-from ...loading.iterables import CountedPlan
+from ...base.files import check_space
 from ..batch import PredBatch
-from ..job import ALL_DONE, Job, RowReducer
+from .columns import ListReader, Rows, split_fields
 from .dtypes import Narrower
 from .finish import Finisher
-from .first_release import settings_digest
-from .load import RAGGED_PARTS, SavedPreds, load_preds, result_folder
-from .resume import Progress, Reached, batches_done, redeal
-from .row_files import Table, split_fields
+from .load import NAMES, RAGGED_PARTS, SavedPreds, result_folder
+from .resumable import Resumable
+from .row_files import Table
 from .scratch import expected_bytes
 
 # %% ../../../nbs/api/preds/outputs/to_disk.ipynb #cf676a39
-_FIELDS = ("inputs", "preds", "targs", "decoded", "losses", "token_losses", "idxs")
+_FIELDS = ("inputs", "preds", "targs", "decoded", "losses", "token_losses", "idxs", "items")
 _NO_ROOM = "Free some space and pass `resume=True`, choose another folder, or store less with `dtype=` or `fields=`."
 
 
-class ToDisk(RowReducer):
+class ToDisk(Resumable):
     "Writes `path/preds.npy` and so on, in dataset order, and returns them memory-mapped."
 
     def __init__(
@@ -45,114 +45,107 @@ class ToDisk(RowReducer):
         fields = [fields] if isinstance(fields, str) else list(fields)
         if not fields or not set(fields) <= set(_FIELDS):
             raise ValueError(f"`fields` must be some of {', '.join(_FIELDS)}, not {fields}.")
-        self.folder, self.resume = result_folder(path), resume
-        self.fields = [field for field in fields if field != "idxs"]  # which every result has
+        folder = result_folder(path)
+        super().__init__(folder.path, folder, resume)
+        self.fields = [field for field in fields if field not in ("idxs", "items")]  # which every result has
         self.narrow = Narrower(dtype, self.fields)
 
-    def begin(self, job: Job) -> int:
-        if self.folder.path.resolve() in job.folders:
-            raise ValueError(f"Two reducers write to {self.folder.path}. Give each its own folder.")
-        job.folders.add(self.folder.path.resolve())
-        self.job, self.checked = job, False
-        job.cleanup.callback(delattr, self, "job")
-        self.stage, self.identity = job.ranks.lead(self._open)
-        if self.stage != "published":
-            job.ranks.run(self._join)
-        return self.progress.reached.done if self.stage == "writing" else ALL_DONE
+    def settings(self) -> dict[str, str]:
+        return {"fields or dtype": digest([self.fields, vars(self.narrow)])}
 
-    def update(self, batch: PredBatch) -> None:
-        if self.stage != "writing" or batch.number < self.progress.reached.done:
-            return
-        idxs, plan = batch.idxs.numpy(), self.job.plan
-        fields, arrays = split_fields({field: getattr(batch, field) for field in self.fields}, len(idxs))
-        arrays = self.narrow(arrays)
-        if not self.checked:
-            self._check_folder(batch, arrays)
-        self.table.write(idxs, fields, arrays)
-        reached = Reached(batch.number + 1, plan.mark) if isinstance(plan, CountedPlan) else Reached(batch.number + 1)
-        self.progress.note(reached, self.table.sync)
-
-    def result(self) -> SavedPreds:
-        if self.stage != "published":
-            self.job.ranks.run(self._leave)
-            self.job.ranks.lead(self._publish)
-        saved = load_preds(self.folder.path)
-        self.job.ranks.run(lambda: None)  # rank 0 holds the lock until every rank has opened this very result
-        return saved
-
-    def _open(self) -> tuple[str, dict[str, str]]:
-        "Lock the folder and ready its work folder. Returns how far the job has come, and its identity."
-        folder, job, world = self.folder, self.job, self.job.ranks.share.world
-        job.cleanup.enter_context(folder.locked())
+    def prepare(self) -> None:
         self._claim(self.fields)
-        if in_ram(folder.path):
-            warnings.warn(f"{folder.path} is in RAM (tmpfs), so the result will be too. Choose a disk.", stacklevel=2)
-        identity = job.identity() | {"fields or dtype": digest([self.fields, vars(self.narrow)])}
-        attempt = read_json(folder.work / "job.json")
-        if self.resume and attempt and any(batches_done(folder.work, attempt["world"])):
-            self._check_same(attempt["identity"], identity)
-            if attempt["world"] != world:
-                redeal(folder.work, attempt["world"], world, by_row=job.plan.windows is not None)
-        elif self.resume and not attempt and (manifest := self._reusable_manifest()):
-            self._check_same(manifest["identity"], identity)
-            return "published", identity
+
+    def join(self) -> None:
+        job = self.job
+        self._lists = ListReader(job.loop.per_item)
+        self._has_checked = False
+        self._table = None
+        if job.ranks.share.rank == 0:
+            self._table = job.cleanup.enter_context(closing(Table(self.folder.work, job.plan.windows)))
+            self._read_journals([path for path in self.journals() if path.name < f"rows-{self.writer}"])
+
+    def write(self, batch: PredBatch) -> None:
+        rows = split_fields(batch.idxs.numpy(), {field: getattr(batch, field) for field in self.fields}, self._lists)
+        rows = rows._replace(arrays=self.narrow(rows.arrays))
+        if batch.info.namer and not self.state.get("first_release"):
+            names = split_fields(rows.idxs, {NAMES: _as_names(batch.items)})
+            rows = Rows(rows.idxs, *(ours | theirs for ours, theirs in zip(rows[1:], names[1:], strict=True)))
+        if not self._has_checked:
+            self._check_folder(batch, rows.arrays)
+        if self._table:
+            self._table.write(rows)
         else:
-            folder.clear_work()
-        write_json(folder.work / "job.json", {"identity": identity, "world": world})
-        return "finishing" if (folder.work / "finishing.json").exists() else "writing", identity
+            self.journal.put(*rows.pack())
 
-    def _reusable_manifest(self) -> dict[str, Any] | None:
-        if not isinstance(self.job.plan, CountedPlan):  # whose items are unknown until they are read
-            with suppress(FileNotFoundError, ValueError):  # there is no result, or a damaged one
-                return self.folder.open("")
-        return None
+    def sync(self) -> None:
+        super().sync()
+        if self._table:
+            self._table.sync()
 
-    def _check_same(self, earlier: dict[str, str], identity: dict[str, str]) -> None:
-        if "settings" in earlier:
-            identity = identity | {"settings": settings_digest(self.job)}
-        if changed := [what for what in earlier if earlier[what] != identity.get(what)]:
-            raise ValueError(
-                f"Cannot resume {self.folder.path}: the {' and the '.join(changed)} differ from those it was begun "
-                "with. Restore them, choose another folder, or pass `resume=False` to start again."
+    def collect(self) -> np.ndarray:
+        assert self._table
+        self._read_journals(self.journals())
+        return self._table.seen()
+
+    def publish(self, **manifest: Any) -> None:
+        assert self._table
+        finisher = Finisher(self._table, durable=True, remedy=_NO_ROOM, check_in=self.job.ranks.check_in)
+        description = finisher.run()
+        description["fields"] = dict.fromkeys(self.fields) | description["fields"]
+        names = {name: self._free_name(name) for name in finisher.names}
+        if renamed := {name: free for name, free in names.items() if free != name}:
+            description["renamed"] = renamed
+            warnings.warn(
+                f"An earlier result in {self.path} is still open, so the new files are {', '.join(renamed.values())}. "
+                "`load_preds` finds them. To get the usual names, delete the earlier result's variable first.",
+                stacklevel=2,
             )
+        for name, free in renamed.items():
+            (self.folder.work / free).unlink(missing_ok=True)
+            os.link(self.folder.work / name, self.folder.work / free)  # a second try needs the first name
+        self.folder.publish([*names.values(), *manifest["errors"]], **manifest | description)
 
-    def _join(self) -> None:
-        job, work = self.job, self.folder.work
-        if (read_json(work / "job.json") or {}).get("identity") != self.identity:
-            raise OSError(f"Rank {job.ranks.share.rank} does not see rank 0's {self.folder.path}. Use a shared folder.")
-        self.table = job.cleanup.enter_context(closing(Table(work, job.plan.windows, job.ranks.share.rank)))
-        self.progress = job.cleanup.enter_context(closing(Progress(work, *job.ranks.share)))
-        job.cleanup.push(self._save_after_error)
-        if isinstance(job.plan, CountedPlan):
-            job.plan.keeps_checksum = True
-            job.plan.earlier_mark = max(job.plan.earlier_mark, self.progress.reached.mark)
+    def load(self) -> SavedPreds:
+        return SavedPreds(self.path)
+
+    def _free_name(self, name: str) -> str:
+        "`name`, or another if that file is mapped, since Windows cannot replace it then."
+        others = (f"{name.removesuffix('.npy')}~{number}.npy" for number in count(2))
+        return next(free for free in chain([name], others) if not _is_held(self.path / free))
+
+    def _read_journals(self, journals: list[Path]) -> None:
+        "Move the rows of the `journals` into the table."
+        assert self._table
+        for path in journals:
+            for record in self.records(path):
+                self._table.write(Rows.unpack(*record))
+            if path.stat().st_size:
+                self._table.sync()
+            path.unlink()
 
     def _check_folder(self, batch: PredBatch, arrays: dict[str, np.ndarray]) -> None:
         "Fail now if the result would fail at the end."
         self._claim(arrays)
-        copies = 2 if self.job.loop.drop else 1  # closing gaps takes a second
-        needed = expected_bytes(self.job.plan, batch, arrays.values()) * copies
-        written = sum(getattr(file.stat(), "st_blocks", 0) * 512 for file in self.folder.work.glob("*.rows"))
-        check_space(self.folder.path, needed - written, _NO_ROOM)
-        self.checked = True
+        needs_copy = self.job.loop.dropped.leaves_gaps or self.job.ranks.share.world > 1
+        needed = expected_bytes(self.job.plan, batch, arrays.values()) * (2 if needs_copy else 1)
+        sizes = [file.stat() for file in self.folder.work.glob("*.rows")]
+        written = sum(size.st_blocks * 512 if hasattr(size, "st_blocks") else size.st_size for size in sizes)
+        check_space(self.path, needed - written, _NO_ROOM)
+        self._has_checked = True
 
     def _claim(self, columns: Iterable[str]) -> None:
         endings = ["npy", *(f"{part}.npy" for part in RAGGED_PARTS)]
         self.folder.claim(["idxs.npy", *(f"{column}.{ending}" for column in columns for ending in endings)])
 
-    def _save_after_error(self, kind: type[BaseException] | None, *details: Any) -> None:
-        if kind is not None:
-            with suppress(OSError, ValueError):  # the disk is full or the file closed: the first error says more
-                self.progress.save(self.table.sync)
 
-    def _leave(self) -> None:
-        self.progress.save(self.table.sync)
-        self.progress.close()
-        self.table.close()
+def _is_held(path: Path) -> bool:
+    try:
+        path.rename(path)
+    except OSError as error:
+        return isinstance(error, PermissionError) and path.exists() and os.access(path.parent, os.W_OK)
+    return False
 
-    def _publish(self) -> None:
-        write_json(self.folder.work / "finishing.json", True)  # from here on, rows must not be written again
-        finisher = Finisher(self.table, durable=True, remedy=_NO_ROOM, check_in=self.job.ranks.check_in)
-        description = finisher.run()
-        description["fields"] = dict.fromkeys(self.fields) | description["fields"]
-        self.folder.publish(finisher.names, **description, identity=self.identity)
+
+def _as_names(items: list) -> Any:
+    return np.array(items) if all(type(item) is int for item in items) else list(map(str, items))

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Gather', 'TopK']
 
-# %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #815215dd
+# %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #8a186dc2
+import os
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base.nests import leaves
 from ..batch import PredBatch, class_axis
 from ..job import Job, RowReducer
+from .columns import TEXT, ListReader, Rows, split_fields
 from .finish import Finisher
 from .load import read_fields
-from .row_files import Table, split_fields
-from .scratch import SMALL, TEMP_REMEDY, Spool, check_temp_space, expected_bytes
+from .row_files import Table
+from .scratch import SMALL, TEMP_REMEDY, Record, Spool, check_temp_space, expected_bytes
 from ..reducers import check_k
 
 # %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #ec07280f
@@ -32,11 +32,14 @@ class Gather(RowReducer):
     "The rows that `fn` makes of each batch, joined in dataset order; `empty` if there are no items."
 
     def __init__(self, fn: Callable[[PredBatch], Any], empty: Any = None) -> None:
-        self.fn, self.empty = fn, empty
+        self.fn = fn
+        self.empty = empty
 
     def begin(self, job: Job) -> int:
         folder = job.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="memsafe-", ignore_cleanup_errors=True))
-        self.job, self.table = job, job.cleanup.enter_context(closing(Table(Path(folder), job.plan.windows)))
+        self.job = job
+        self.lists = ListReader(job.loop.per_item)
+        self.table = job.cleanup.enter_context(closing(Table(Path(folder), job.plan.windows)))
         self.outbox = job.cleanup.enter_context(closing(Spool()))  # What the other ranks have yet to get
         job.cleanup.callback(delattr, self, "job")
         return 0
@@ -45,15 +48,13 @@ class Gather(RowReducer):
         idxs, rows, share = batch.idxs.numpy(), self.fn(batch), self.job.ranks.share
         if rows is None:
             raise ValueError("The reducer returned `None` for a batch. It must return one row for each item.")
-        if isinstance(rows, list) and all(isinstance(leaf, Number) for leaf in leaves(rows)):
-            rows = torch.tensor(rows)
-        fields, arrays = split_fields({"rows": rows}, len(idxs))
+        rows = split_fields(idxs, {"rows": rows}, self.lists)
         if self.table.fields is None:
-            copies = 1 + self.job.loop.drop + (share.world > 1)
-            check_temp_space(expected_bytes(self.job.plan, batch, arrays.values()) * copies)
-        self.table.write(idxs, fields, arrays)
+            copies = 1 + self.job.loop.dropped.leaves_gaps + (share.world > 1)
+            check_temp_space(expected_bytes(self.job.plan, batch, rows.arrays.values()) * copies)
+        self.table.write(rows)
         if share.world > 1:
-            self.outbox.put([idxs, *arrays.values()])
+            self.outbox.put(*rows.pack())
 
     def result(self) -> Any:
         if self.job.ranks.share.world > 1:
@@ -61,7 +62,11 @@ class Gather(RowReducer):
         if self.table.fields is None:
             return self.empty
         fields = read_fields(Finisher(self.table, durable=False, remedy=TEMP_REMEDY).run(), self._load)
-        return _with_positions(fields["rows"], fields["idxs"]) if self.job.loop.drop else fields["rows"]
+        rows = fields["rows"]
+        if self.job.loop.dropped.leaves_gaps:
+            rows = _Tuple(rows) if isinstance(rows, tuple) else _Dict(rows) if isinstance(rows, dict) else rows
+            rows.idxs, rows.errors = fields["idxs"], self.job.errors
+        return rows
 
     def _exchange(self) -> None:
         "Give every rank all rows, a few MB at a time. The ranks may share no disk."
@@ -69,34 +74,38 @@ class Gather(RowReducer):
         while any(parcels := ranks.run(self._next_parcel)):
             ranks.run(partial(self._store, parcels[: ranks.share.rank] + parcels[ranks.share.rank + 1 :]))
 
-    def _next_parcel(self) -> list[tuple]:
+    def _next_parcel(self) -> list[Record]:
         parcel, limit = [], self.outbox.read_at + SMALL // self.job.ranks.share.world
-        while self.outbox.read_at < limit and (group := self.outbox.get()):
-            parcel.append((group[0], self.table.fields, dict(zip(self.table.columns, group[1:], strict=True))))
+        while self.outbox.read_at < limit and (record := self.outbox.get()):
+            parcel.append(record)
         return parcel
 
-    def _store(self, parcels: list[list[tuple]]) -> None:
+    def _store(self, parcels: list[list[Record]]) -> None:
         for parcel in parcels:
-            for rows in parcel:
-                self.table.write(*rows)
+            for record in parcel:
+                self.table.write(Rows.unpack(*record))
 
-    def _load(self, name: str) -> Tensor:
+    def _load(self, name: str) -> Tensor | np.ndarray:
         path = self.table.folder / name
-        return torch.from_numpy(np.load(path, mmap_mode="r+" if path.stat().st_size > SMALL else None))
+        array = _mapped(path) if path.stat().st_size > SMALL else np.load(path)
+        return array if array.dtype == TEXT else torch.from_numpy(array)
+
+
+def _mapped(path: Path) -> np.ndarray:
+    "The array at `path`, in a file that may be deleted now, and is gone when the array is."
+    temporary = getattr(os, "O_TEMPORARY", 0) | getattr(os, "O_BINARY", 0)  # Windows needs to be told
+    with open(os.open(path, os.O_RDWR | temporary), "r+b") as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.memmap(file, dtype, "r+", file.tell(), shape)
 
 
 class _Tuple(tuple):
-    "A tuple that can carry `idxs`."
+    "A tuple that can carry `idxs` and `errors`."
 
 
 class _Dict(dict):
-    "A dict that can carry `idxs`."
-
-
-def _with_positions(rows: Any, idxs: Tensor) -> Any:
-    rows = _Tuple(rows) if isinstance(rows, tuple) else _Dict(rows) if isinstance(rows, dict) else rows
-    rows.idxs = idxs
-    return rows
+    "A dict that can carry `idxs` and `errors`."
 
 # %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #b350b323
 class TopK(Gather):
@@ -104,10 +113,11 @@ class TopK(Gather):
 
     def __init__(self, k: int, *, axis: int | None = None) -> None:
         super().__init__(self._top, empty=(torch.empty(0, check_k(k)), torch.empty(0, k, dtype=torch.int64)))
-        self.k, self.axis = k, axis
+        self.k = k
+        self.axis = axis
 
     def _top(self, batch: PredBatch) -> tuple[Tensor, Tensor]:
-        preds, axis = batch.preds, class_axis(batch.step.loss_func) if self.axis is None else self.axis
+        preds, axis = batch.device_preds, class_axis(batch.step.loss_func) if self.axis is None else self.axis
         if not isinstance(preds, Tensor):
             raise ValueError("`TopK` needs one output, but the model has several. Pick one with `act=`.")
         n_classes = preds.shape[axis] if preds.ndim > 1 else 0
