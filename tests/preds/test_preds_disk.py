@@ -182,7 +182,7 @@ def test_resuming_refuses_changed_files_and_table_rows(tmp_path):
     dsets = Datasets(paths, [lambda path: torch.full((4,), float(path.read_text())), lambda _: 0])
     learn, dl = points(), dsets.dataloaders(bs=2, num_workers=0).train
     interrupt(learn, tmp_path / "files", dl=dl)
-    paths[-1].write_text("22")
+    paths[1].write_text("22")
     with pytest.raises(ValueError, match="items differ"):
         resume(learn, tmp_path / "files", dl=dl)
 

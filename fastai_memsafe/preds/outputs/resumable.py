@@ -108,10 +108,11 @@ class Resumable(RowReducer):
             self.write(batch)
         if not is_new:
             return
-        if not self._has_noted or batch.number.bit_count() == 1:
-            classes = None if self._has_noted or batch.classes is None else np.array(list(batch.classes)).tolist()
-            self._notes.put([], {"sample": take_sample(batch, self._among_all(batch.number)), "classes": classes})
-            self._has_noted = True
+        if batch.number.bit_count() <= 1:
+            self._notes.put([], {"sample": take_sample(batch, self._among_all(batch.number))})
+        if batch.classes is not None and not self._has_noted_classes:
+            self._notes.put([], {"classes": np.array(list(batch.classes)).tolist()})
+            self._has_noted_classes = True
         reached = Reached(batch.number + 1, plan.mark) if isinstance(plan, CountedPlan) else Reached(batch.number + 1)
         self.progress.note(reached, self.sync)
 
@@ -206,7 +207,7 @@ class Resumable(RowReducer):
         self.writer = f"{self.state['attempt']:06}-{rank:06}"
         self.journal = job.cleanup.enter_context(closing(Spool((work / f"rows-{self.writer}").open("w+b"))))
         self._notes = job.cleanup.enter_context(closing(Spool((work / f"notes-{self.writer}").open("w+b"))))
-        self._has_noted = False
+        self._has_noted_classes = False
         self.progress = job.cleanup.enter_context(closing(Progress(work, *job.ranks.share)))
         self.join()
         job.cleanup.push(self._save_after_error)
