@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
