@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['TokenStore', 'compute_lens', 'LazyLMDataLoader', 'LazyTextDataLoaders', 'PredBatch', 'Reducer', 'Fold', 'ToDisk',
            'load_preds', 'TopK', 'TopLosses', 'ConfusionCounts', 'ReduceMetrics', 'TorchMetric',
-           'StreamedInterpretation', 'MemoryGuard', 'MemoryBudgetError', 'pack_items']
+           'StreamedInterpretation', 'MemoryGuard', 'MemoryBudgetError', 'pack_items', 'ToFiles', 'ToTable',
+           'transformer_learner', 'LazyTransformerDataLoaders']
 
-# %% ../nbs/api/all.ipynb #ad65a770
+# %% ../nbs/api/all.ipynb #774df86c
 from .memory.epoch_end import MemoryBudgetError
 from .memory.guard import MemoryGuard
 from .memory.packing import pack_items
@@ -17,12 +18,16 @@ from .preds.interpret import StreamedInterpretation
 from .preds.metrics import ReduceMetrics, TorchMetric
 from .preds.outputs.load import load_preds
 from .preds.outputs.to_disk import ToDisk
+from .preds.outputs.to_files import ToFiles
+from .preds.outputs.to_table import ToTable
 from .preds.outputs.to_tensors import TopK
 from .preds.reducers import ConfusionCounts, Fold, Reducer, TopLosses
 from .text.factories import LazyTextDataLoaders
 from .text.lm import LazyLMDataLoader
 from .text.sampling.lengths import compute_lens
 from .text.store.token_store import TokenStore
+from .text.transformer.learner import transformer_learner
+from .text.transformer.loaders import LazyTransformerDataLoaders
 
 # %% ../nbs/api/all.ipynb #f4f098c5
 _all_ = [
@@ -44,4 +49,8 @@ _all_ = [
     MemoryGuard,
     MemoryBudgetError,
     pack_items,
+    ToFiles,
+    ToTable,
+    transformer_learner,
+    LazyTransformerDataLoaders,
 ]
