@@ -1,15 +1,20 @@
 """Corpora for the text benchmarks. They are made once and kept in `benchmarks/data/`, which takes about 6 GB."""
 
+import gzip
+import json
+import os
 import re
 import sysconfig
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastai_memsafe.all import TokenStore
+if TYPE_CHECKING:
+    from fastai_memsafe.all import TokenStore
 
 DATA = Path(__file__).parent / "data"
 VOCAB = [f"w{i}" for i in range(60_000)]
@@ -23,8 +28,10 @@ def _random_docs(n_docs: int, mean_len: int) -> Iterator[np.ndarray]:
         yield from map(tokens.__getitem__, map(slice, [0, *stops[:-1].tolist()], stops.tolist()))
 
 
-def random_store(n_docs: int, mean_len: int) -> TokenStore:
+def random_store(n_docs: int, mean_len: int) -> "TokenStore":
     "A store of random tokens, whose documents' lengths are spread evenly around `mean_len`."
+    from fastai_memsafe.all import TokenStore  # late, so that a benchmark can choose which release to import
+
     with redirect_stdout(None):
         return TokenStore.from_ids(_random_docs(n_docs, mean_len), DATA / f"ids-{n_docs}x{mean_len}", VOCAB, key="v1")
 
@@ -51,3 +58,39 @@ def text_folder(copies: int) -> Path:
                 (draft / str(copy) / f"{number}.txt").write_text(text, encoding="utf-8")
         draft.rename(folder)
     return folder
+
+
+def corpora_folder() -> Path | None:
+    "The folder of the real corpora, which the page on tokenizing describes."
+    return Path(os.environ["CORPORA"]) if os.environ.get("CORPORA") else None
+
+
+def real_texts(name: str) -> list[str]:
+    "The documents of movie_reviews, linux-doc or gcide. Those of gcide are 50 of its paragraphs each."
+    root = Path(os.environ["CORPORA"])
+    if name == "gcide":
+        text = gzip.decompress((root / "deb/usr/share/dictd/gcide.dict.dz").read_bytes()).decode(errors="replace")
+        paragraphs = text.split("\n\n")
+        return ["\n\n".join(paragraphs[start : start + 50]) for start in range(0, len(paragraphs), 50)]
+    folder = root / {"movie_reviews": name, "linux-doc": "deb/usr/share/doc/linux-doc-6.1/html/_sources"}[name]
+    return [file.read_text(encoding="utf-8") for file in sorted(folder.rglob("*.txt"))]
+
+
+def write_shards(folder: Path, shards: Iterable[Iterable[str]]) -> list[Path]:
+    "A JSON Lines file in `folder` for each of `shards`."
+    folder.mkdir(parents=True)
+    for number, texts in enumerate(shards):
+        with (folder / f"{number:04}.jsonl").open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    return sorted(folder.iterdir())
+
+
+def generated_texts(size: int) -> Iterator[str]:
+    "About `size` bytes of texts whose words are those of Python's library, drawn as often as they occur there."
+    library = " ".join(file.read_text(encoding="utf-8") for file in sorted(text_folder(1).rglob("*.txt")))
+    words = np.array(re.findall(r"[A-Za-z]+[.,]?", library), object)
+    random = np.random.default_rng(0)
+    while size > 0:
+        text = " ".join(words[random.integers(len(words), size=1000)])
+        size -= len(text)
+        yield text

@@ -1,54 +1,309 @@
-"""Tokenizing a folder: speed and memory beside `TextDataLoaders.from_folder`."""
+"""Building a token store: speed beside the peers, the same ids as the first release, and memory.
 
+Set CORPORA to the folder that nbs/reference/benchmarks/tokenizing.md describes. Without it, the sections on real text
+are left out.
+"""
+
+import hashlib
+import io
+import json
+import multiprocessing
 import os
 import shutil
+import subprocess
+import sys
+import tarfile
 import tempfile
-from contextlib import redirect_stdout
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
+from itertools import islice
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import datasets
+import numpy as np
+import psutil
 from fastai.text.all import SpacyTokenizer, TextDataLoaders, defaults
-from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections, verdict
-from text_data import text_folder
-
-from fastai_memsafe.all import LazyTextDataLoaders
+from harness import MB, Meter, proc_bytes, publish, run_sections, verdict
+from text_data import DATA, corpora_folder, generated_texts, real_texts, text_folder, write_shards
+from transformers import AutoTokenizer
 
 WORKERS = 2
+RELEASE = "37ca450"
+MODELS = {"GPT-2": "distilbert/distilgpt2", "BERT": "distilbert/distilbert-base-uncased"}
+DEFAULT = "fastai's default"
+SEEN_COPIES = {RELEASE: 4, "now": 24}  # Copies of movie_reviews after each worker's first
+SHARD_SIZE, N_SHARDS = 64 * MB, 160  # The large store
 
 
-def tokenize(route: str, folder: Path) -> tuple[float, float]:
-    "The seconds from a folder to its loaders, and the megabytes held before that."
-    SpacyTokenizer()  # so that neither pays for importing spaCy
-    before, defaults.cpus = held_bytes(os.getpid()) / MB, WORKERS
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, redirect_stdout(None), Meter() as meter:
-        if route == "stock":
-            TextDataLoaders.from_folder(folder, is_lm=True, valid_pct=0.1)
-        else:
-            LazyTextDataLoaders.from_folder(folder, is_lm=True, valid_pct=0.1, store=scratch, n_workers=WORKERS)
-    return meter.seconds, before
+class Result(NamedTuple):
+    value: Any
+    largest_mb: float  # The most private memory of any one process
+    total_mb: float  # The most of all together
 
 
-def measure(route: str, copies: int) -> tuple[float, float, float]:
-    "The corpus in megabytes, the seconds, and the peak megabytes added by all processes."
-    folder = text_folder(copies)
-    shutil.rmtree(f"{folder}_tok", ignore_errors=True)  # stock fastai would reuse it
-    run = run_fresh(tokenize, route, folder, interval=0.25)
-    seconds, before = run.value
-    return sum(file.stat().st_size for file in folder.rglob("*.txt")) / MB, seconds, run.peak_mb - before
+def _answer(pipe: Connection, fn: Callable[[], Any], code: Path | None) -> None:
+    if code:
+        sys.path.insert(0, str(code))
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        pipe.send(fn())
 
 
-def tokenizing() -> None:
-    stock, ours, tenfold = measure("stock", 1), measure("ours", 1), measure("ours", 10)
-    ratio, growth = stock[1] / ours[1], tenfold[2] - ours[2]
+def forked(fn: Callable[[], Any], code: Path | None = None, watch: bool = False) -> Result:
+    "Call `fn` in a child, which imports the package from `code`. This process never imports it, so caches are cold."
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(writer, fn, code))
+    child.start()
+    writer.close()
+    largest = total = 0.0
+    while not reader.poll(0.25 if watch else None):
+        with suppress(OSError, psutil.Error):  # a process has just ended
+            family = [child.pid, *(process.pid for process in psutil.Process(child.pid).children(recursive=True))]
+            sizes = [proc_bytes(f"/proc/{pid}/smaps_rollup", "Private_Dirty") / MB for pid in family]
+            largest = max(largest, *sizes)
+            total = max(total, sum(sizes))
+    value = reader.recv()
+    child.join()
+    return Result(value, largest, total)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    DATA.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=DATA) as folder:
+        yield Path(folder)
+
+
+def released_code() -> Path:
+    folder = DATA / f"release-{RELEASE}"
+    if not folder.exists():
+        command = ["git", "archive", RELEASE, "fastai_memsafe"]
+        archive = subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(folder, filter="data")
+    return folder
+
+
+def tokenizer(name: str) -> Any:
+    return SpacyTokenizer() if name == DEFAULT else AutoTokenizer.from_pretrained(MODELS[name])
+
+
+class Built(NamedTuple):
+    seconds: float
+    digest: str  # Of the store's tokens, offsets and vocabulary
+
+
+def ours(source: Path | list[Path], name: str) -> Built:
+    "From a folder or from files to loaders."
+    from fastai_memsafe.all import LazyTextDataLoaders
+
+    factory = LazyTextDataLoaders.from_folder if isinstance(source, Path) else LazyTextDataLoaders.from_files
+    tok = tokenizer(name)
+    with scratch() as store:
+        with Meter() as meter:
+            factory(source, is_lm=True, valid_pct=0.1, tok_tfm=tok, store=store, n_workers=WORKERS)
+        digest = hashlib.sha256()
+        for file in ("tokens.npy", "offsets.npy", "vocab.json"):
+            with (store / file).open("rb") as opened:
+                digest.update(hashlib.file_digest(opened, "sha256").digest())
+    return Built(meter.seconds, digest.hexdigest())
+
+
+def stock(folder: Path) -> float:
+    defaults.cpus = WORKERS
+    with Meter() as meter:
+        TextDataLoaders.from_folder(folder, is_lm=True, valid_pct=0.1, tok_tfm=None)
+    shutil.rmtree(f"{folder}_tok")
+    return meter.seconds
+
+
+def datasets_map(files: list[Path], name: str) -> float:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the processes already fill the cores
+    tok = tokenizer(name)
+    with scratch() as cache, Meter() as meter:
+        rows = datasets.Dataset.from_json(list(map(str, files)), cache_dir=str(cache))
+        encode = partial(tok, return_attention_mask=False, return_token_type_ids=False, verbose=False)
+        rows.map(encode, input_columns="text", batched=True, num_proc=WORKERS, remove_columns="text")
+    return meter.seconds
+
+
+def _read(files: list[Path]) -> Iterator[str]:
+    for file in files:
+        with file.open("rb") as lines:
+            yield from (json.loads(line)["text"] for line in lines)
+
+
+def datatrove(files: list[Path], name: str) -> float:
+    from datatrove.data import Document
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    def read(data: object, rank: int, world_size: int) -> Iterator[Document]:
+        return (Document(text, str(i)) for i, text in enumerate(_read(files[rank::world_size])))
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    with scratch() as folder:
+        tokenizer(name).backend_tokenizer.save(str(folder / "tokenizer.json"))
+        step = DocumentTokenizer(
+            str(folder / "out"), str(folder / "tokenizer.json"), shuffle_documents=False, batch_size=1000
+        )
+        job = LocalPipelineExecutor([read, step], WORKERS, logging_dir=str(folder / "logs"), start_method="fork")
+        with Meter() as meter:
+            job.run()
+    return meter.seconds
+
+
+def gigatoken_alone(files: list[Path], name: str) -> float:
+    import awkward  # noqa: F401  # which gigatoken would import while it is timed
+    import gigatoken
+
+    os.environ["RAYON_NUM_THREADS"] = str(WORKERS)
+    tok = tokenizer(name)
+    with scratch() as folder, Meter() as meter:
+        ids = gigatoken.Tokenizer(tok).encode_files(gigatoken.JsonlFileSource(list(map(str, files))), parallel=True)
+        np.asarray(awkward.flatten(ids)).astype(np.uint16).tofile(folder / "tokens.bin")
+    return meter.seconds
+
+
+def megabytes(files: list[Path]) -> float:
+    return sum(file.stat().st_size for file in files) / MB
+
+
+def against(seconds: float, peer_seconds: float, target: int) -> str:
+    ratio = peer_seconds / seconds
+    return f"{ratio:.1f}× as fast; {target}×: {verdict(ratio >= target)}"
+
+
+def needs_corpora(section: Callable[[], None]) -> Callable[[], None]:
+    def checked() -> None:
+        section() if corpora_folder() else print(f"{section.__name__} is left out, because CORPORA is not set.")
+
+    checked.__name__ = section.__name__
+    return checked
+
+
+@needs_corpora
+def default_tokenizer() -> None:
+    texts = real_texts("movie_reviews")
+    with scratch() as folder:
+        (folder / "texts").mkdir()
+        for number, text in enumerate(texts):
+            (folder / "texts" / f"{number}.txt").write_text(text, encoding="utf-8")
+        size = megabytes(list(folder.rglob("*.txt")))
+        peer = forked(partial(stock, folder / "texts")).value
+        seconds = forked(partial(ours, folder / "texts", DEFAULT)).value.seconds
     rows = [
-        [f"`{name}.from_folder`", f"{size:.0f} MB", f"{seconds:.1f}", f"{added:.0f} MB", target]
-        for name, (size, seconds, added), target in [
-            ("TextDataLoaders", stock, ""),
-            ("LazyTextDataLoaders", ours, f"{ratio:.1f}× as fast; 2×: {verdict(ratio >= 2)}"),
-            ("LazyTextDataLoaders", tenfold, f"{growth:+.0f} MB; under 100 MB: {verdict(growth < 100)}"),
-        ]
+        ["`TextDataLoaders.from_folder`", f"{peer:.1f}", f"{size / peer:.1f}", ""],
+        ["`LazyTextDataLoaders.from_folder`", f"{seconds:.1f}", f"{size / seconds:.1f}", against(seconds, peer, 8)],
     ]
-    publish("text-tokenizing", [f"{WORKERS} workers", "Text", "Seconds", "Memory added", "Target"], rows)
+    publish("tokenizing-default", [f"movie_reviews, {size:.1f} MB", "Seconds", "MB/s", "Target"], rows)
+
+
+@needs_corpora
+def seen_words() -> None:
+    texts = real_texts("movie_reviews")
+    rates = {}
+    with scratch() as folder:
+        files = write_shards(folder / "copies", [texts] * (WORKERS + max(SEEN_COPIES.values())))
+        for version, code in ((RELEASE, released_code()), ("now", None)):
+            short, long = files[:WORKERS], files[: WORKERS + SEEN_COPIES[version]]
+            before, after = (forked(partial(ours, part, DEFAULT), code).value.seconds for part in (short, long))
+            rates[version] = (megabytes(long) - megabytes(short)) / (after - before) / WORKERS
+    rows = [
+        [f"The first release, {RELEASE}", f"{rates[RELEASE]:.1f}", ""],
+        ["This version", f"{rates['now']:.1f}", against(1 / rates["now"], 1 / rates[RELEASE], 10)],
+    ]
+    publish("tokenizing-seen", ["Words seen before", "MB/s a core", "Target"], rows)
+
+
+def long_texts(folder: Path) -> list[Path]:
+    texts = real_texts("linux-doc") + real_texts("gcide")
+    return write_shards(folder / "texts", (texts[start::8] for start in range(8)))
+
+
+@needs_corpora
+def hugging_face() -> None:
+    rows = []
+    with scratch() as folder:
+        files = long_texts(folder)
+        size = megabytes(files)
+        for name, target, others in (("GPT-2", 15, [datatrove, gigatoken_alone]), ("BERT", 10, [])):
+            times = {"`datasets.map`": (peer := forked(partial(datasets_map, files, name)).value)}
+            times |= {other.__name__.replace("_", " "): forked(partial(other, files, name)).value for other in others}
+            rows += [[name, route, f"{seconds:.1f}", f"{size / seconds:.1f}", ""] for route, seconds in times.items()]
+            seconds = forked(partial(ours, files, name)).value.seconds
+            rows.append(
+                [name, "`from_files`", f"{seconds:.1f}", f"{size / seconds:.1f}", against(seconds, peer, target)]
+            )
+    publish("tokenizing-hugging-face", ["Tokenizer", f"{size:.0f} MB", "Seconds", "MB/s", "Target"], rows)
+
+
+@needs_corpora
+def same_ids() -> None:
+    rows = []
+    with scratch() as folder:
+        files = write_shards(folder / "texts", map(real_texts, ["movie_reviews", "linux-doc", "gcide"]))
+        size = megabytes(files)
+        for name in (DEFAULT, *MODELS):
+            old, new = (forked(partial(ours, files, name), code).value for code in (released_code(), None))
+            same = f"identical: {verdict(old.digest == new.digest)}"
+            rows.append([name, f"{old.seconds:.1f}", f"{new.seconds:.1f}", same])
+    header = [
+        f"All three corpora, {size:.0f} MB",
+        f"Seconds at {RELEASE}",
+        "Seconds now",
+        "Tokens, offsets and vocabulary",
+    ]
+    publish("tokenizing-same-ids", header, rows)
+
+
+def memory() -> None:
+    rows = []
+    for name in (DEFAULT, *MODELS):
+        small, large = (forked(partial(ours, text_folder(copies), name), watch=True) for copies in (1, 10))
+        growth, largest = large.total_mb - small.total_mb, max(small.largest_mb, large.largest_mb)
+        totals = [f"{run.total_mb:.0f} MB" for run in (small, large)]
+        rows.append(
+            [
+                name,
+                *totals,
+                f"{growth:+.0f} MB: {verdict(growth < 100)}",
+                f"{largest:.0f} MB: {verdict(largest <= 250)}",
+            ]
+        )
+    sizes = [f"{megabytes(list(text_folder(copies).rglob('*.txt'))):.0f} MB of text" for copies in (1, 10)]
+    publish("tokenizing-memory", ["Tokenizer", *sizes, "Growth, under 100 MB", "Largest process, at most 250 MB"], rows)
+
+
+def build_and_read(files: list[Path], store: Path) -> tuple[float, int, float]:
+    "The seconds to build, the tokens, and the seconds for the first thousand batches."
+    from fastai_memsafe.all import LazyTextDataLoaders
+
+    options = {"is_lm": True, "valid_pct": 0.01, "tok_tfm": tokenizer("GPT-2"), "store": store, "n_workers": WORKERS}
+    start = time.perf_counter()
+    dls = LazyTextDataLoaders.from_files(files, **options)
+    built = time.perf_counter()
+    assert sum(1 for _ in islice(dls.train, 1000)) == 1000
+    return built - start, dls.store.n_tokens, time.perf_counter() - built
+
+
+def large_store() -> None:
+    with scratch() as folder:
+        files = write_shards(folder / "texts", [generated_texts(SHARD_SIZE)])
+        for number in range(1, N_SHARDS):
+            files.append(files[0].with_stem(f"{number:04}"))
+            files[-1].hardlink_to(files[0])
+        size = megabytes(files) / 1024
+        run = forked(partial(build_and_read, files, folder / "store"), watch=True)
+    seconds, n_tokens, batch_seconds = run.value
+    row = [f"{size:.1f} GB", f"{n_tokens:,}", f"{seconds:.0f}", f"{run.largest_mb:.0f} MB", f"{batch_seconds:.1f} s"]
+    publish("tokenizing-large", ["Text", "Tokens", "Seconds to build", "Largest process", "First 1,000 batches"], [row])
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, tokenizing)
+    SpacyTokenizer()  # so that no child pays for importing spaCy
+    run_sections(__doc__, default_tokenizer, seen_words, hugging_face, same_ids, memory, large_store)
