@@ -158,7 +158,7 @@ def datatrove(files: list[Path], name: str) -> float:
 
 
 def gigatoken_alone(files: list[Path], name: str) -> float:
-    import awkward  # noqa: F401  # which gigatoken would import while it is timed
+    import awkward
     import gigatoken
 
     os.environ["RAYON_NUM_THREADS"] = str(WORKERS)
