@@ -89,7 +89,7 @@ def released_code() -> Path:
 
 
 def tokenizer(name: str) -> Any:
-    return SpacyTokenizer() if name == DEFAULT else AutoTokenizer.from_pretrained(MODELS[name])
+    return None if name == DEFAULT else AutoTokenizer.from_pretrained(MODELS[name])
 
 
 class Built(NamedTuple):
@@ -116,7 +116,7 @@ def ours(source: Path | list[Path], name: str) -> Built:
 def stock(folder: Path) -> float:
     defaults.cpus = WORKERS
     with Meter() as meter:
-        TextDataLoaders.from_folder(folder, is_lm=True, valid_pct=0.1, tok_tfm=None)
+        TextDataLoaders.from_folder(folder, is_lm=True, valid_pct=0.1)
     shutil.rmtree(f"{folder}_tok")
     return meter.seconds
 

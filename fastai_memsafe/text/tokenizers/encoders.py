@@ -6,7 +6,7 @@
 __all__ = ['SENTENCEPIECE_FILE', 'SpacyEncoder', 'SentencePieceEncoder', 'make_encoder', 'save_encoder', 'restore_encoder']
 
 # %% ../../../nbs/api/text/tokenizers/encoders.ipynb #afc1b7aa
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ...base.sizes import MB
 from .fast_spacy import SpacySplitter, plain_spacy
 from .huggingface import HUGGING_FACE_FILE as HUGGING_FACE_FILE
 from .huggingface import HuggingFaceEncoder, HuggingFaceTokenizer, is_hugging_face
-from .interface import PROBES, Encoder, Route
+from .interface import PROBES, Encoder, Route, Rule
 from .interface import Encoded as Encoded
 from .interface import RouteDiffers as RouteDiffers
 from .word_cache import DEFAULT_RULES, WordCache
@@ -30,6 +30,10 @@ class SpacyEncoder(Encoder):
     "fastai's default tokenizer, for a language that spaCy splits by rules."
 
     chunk_size = 2 * MB  # Each chunk lists its words, and a larger one has fewer for its size
+
+    def __init__(self, tok: SpacyTokenizer | None, rules: Sequence[Rule]) -> None:
+        super().__init__(SpacyTokenizer() if tok is None else tok, rules)
+        self.is_default = tok is None
 
     @cached_property
     def splitter(self) -> SpacySplitter | None:
@@ -54,7 +58,7 @@ class SpacyEncoder(Encoder):
 
     def save(self, folder: Path) -> dict[str, Any]:
         settings = {"lang": self.tok.pipe.__self__.lang, "special_toks": list(self.tok.special_toks)}
-        is_stock = SpacyEncoder(SpacyTokenizer(**settings), []).essence() == self.essence()
+        is_stock = self.is_default or SpacyEncoder(SpacyTokenizer(**settings), []).essence() == self.essence()
         return {"kind": "spacy", **settings} if is_stock else {"kind": "custom"}
 
 # %% ../../../nbs/api/text/tokenizers/encoders.ipynb #5c242547
@@ -87,24 +91,22 @@ def make_encoder(tok: Any = None, rules: Any = None) -> Encoder:
     if isinstance(tok, Tokenizer):
         rules = tok.rules if rules is None else rules
         tok = tok if is_hugging_face(tok) else tok.tok
-    tok = SpacyTokenizer() if tok is None else tok() if isinstance(tok, type) else tok
+    tok = tok() if isinstance(tok, type) else tok
     if is_hugging_face(tok):
         return HuggingFaceEncoder(tok, listify(rules))
+    rules = listify(defaults.text_proc_rules if rules is None else rules)
+    if tok is None or plain_spacy(tok):
+        return SpacyEncoder(tok, rules)
+    if isinstance(tok, SentencePieceTokenizer):
+        return SentencePieceEncoder(tok, rules)
     if not callable(tok):
         raise TypeError(f"A tokenizer maps texts to lists of tokens, but {tok!r} cannot be called.")
-    cls = (
-        SentencePieceEncoder
-        if isinstance(tok, SentencePieceTokenizer)
-        else SpacyEncoder
-        if plain_spacy(tok)
-        else Encoder
-    )
-    if cls is Encoder and hasattr(tok, "setup") and not hasattr(tok, "fingerprint"):
+    if hasattr(tok, "setup") and not hasattr(tok, "fingerprint"):
         raise TypeError(
             f"A store cannot keep what {type(tok).__name__}.setup learns. Call `setup` yourself, and then give the "
             "tokenizer an attribute `fingerprint`, a string that names the result."
         )
-    return cls(tok, listify(defaults.text_proc_rules if rules is None else rules))
+    return Encoder(tok, rules)
 
 
 def save_encoder(encoder: Encoder, folder: Path) -> dict[str, Any]:

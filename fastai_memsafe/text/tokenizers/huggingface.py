@@ -7,6 +7,7 @@ __all__ = ['HUGGING_FACE_FILE', 'Settings', 'HuggingFaceTokenizer', 'is_hugging_
 
 # %% ../../../nbs/api/text/tokenizers/huggingface.ipynb #fd9ed5cb
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -123,18 +124,23 @@ class HuggingFaceEncoder(Encoder):
         vars(self).update(state)
         self.tok.encode_special_tokens = _SPLIT in self.settings
 
+    @cached_property
+    def definition(self) -> str:
+        "The content of `tokenizer.json`."
+        return self.tok.to_str()
+
     def encode_plainly(self, texts: Sequence[str]) -> Encoded:
         docs = [np.array(self.tok.encode(text).ids, np.uint32) for text in map(compose(*self.rules), texts)]
         return Encoded(np.concatenate([np.zeros(0, np.uint32), *docs]), list(map(len, docs)))
 
     def find_fast_route(self) -> Route | None:
-        return find_library_route(self.tok, compose(*self.rules))
+        return find_library_route(self.tok, self.definition, compose(*self.rules))
 
     def essence(self) -> object:
-        return [self.tok.to_str(), _SPLIT] if _SPLIT in self.settings else self.tok.to_str()
+        return [self.definition, _SPLIT] if _SPLIT in self.settings else self.definition
 
     def save(self, folder: Path) -> dict[str, Any]:
-        write_bytes(folder / HUGGING_FACE_FILE, self.tok.to_str().encode())
+        write_bytes(folder / HUGGING_FACE_FILE, self.definition.encode())
         return {"kind": "huggingface", "pad_id": self.pad_id, "settings": self.settings}
 
     def transform(self) -> Tokenizer:

@@ -81,8 +81,7 @@ _Encode = Callable[[str], np.ndarray]
 def _load_gigatoken(definition: str) -> _Encode:
     import gigatoken
 
-    # Its NFC knows newer characters than the tokenizer's, so it gets none, and only texts that need none.
-    return gigatoken.Tokenizer.from_json(json.dumps(json.loads(definition) | {"normalizer": None})).backend.encode
+    return gigatoken.Tokenizer.from_json(definition).backend.encode
 
 
 def _load_tokie(definition: str) -> _Encode:
@@ -112,15 +111,18 @@ _SAME, _UNTRIED, _DIFFERENT = range(3)
 
 
 class LibraryRoute:
-    "The route for `rule` and then `backend`, through the library `name`."
+    "The route for `rule` and then `backend`, through the library `name`. `definition` is `backend` as JSON."
 
-    def __init__(self, name: str, backend: "tokenizers.Tokenizer", rule: Rule) -> None:
+    def __init__(self, name: str, backend: "tokenizers.Tokenizer", definition: str, rule: Rule) -> None:
         self.name = name
         self.backend = backend
         self.rule = rule
         self.lock = threading.Lock()
         self.before, self.after = (np.array(ids, np.uint32) for ids in added_ids(backend))
         self.needs_nfc = name == "gigatoken" and backend.normalizer is not None
+        if self.needs_nfc:  # gigatoken's knows newer characters, so it gets no normalizer and only texts that need none
+            definition = json.dumps(json.loads(definition) | {"normalizer": None})
+        self.definition = definition
         self.until_sample = 0
         self._load()
         self.verdicts = np.full(sys.maxunicode + 1, _UNTRIED, np.uint8)
@@ -150,7 +152,7 @@ class LibraryRoute:
 
     def _load(self) -> None:
         vars(self).pop("library", None)  # so that the old one is freed first
-        self.library = LOADERS[self.name](self.backend.to_str())
+        self.library = LOADERS[self.name](self.definition)
         self.growth = 0
 
     def _encode(self, text: str) -> np.ndarray:
@@ -186,13 +188,13 @@ class LibraryRoute:
             self.until_sample -= len(text)
 
 # %% ../../../nbs/api/text/tokenizers/libraries.ipynb #6ccaca65
-def find_library_route(backend: "tokenizers.Tokenizer", rule: Rule) -> LibraryRoute | None:
+def find_library_route(backend: "tokenizers.Tokenizer", definition: str, rule: Rule) -> LibraryRoute | None:
     "The route for `backend`, if a library for its kind is installed, accepts it and agrees on the probes."
-    name = None if os.environ.get(OPT_OUT) else library_for(json.loads(backend.to_str()))
+    name = None if os.environ.get(OPT_OUT) else library_for(json.loads(definition))
     if name is None:
         return None
     try:
-        route = LibraryRoute(name, backend, rule)
+        route = LibraryRoute(name, backend, definition, rule)
     except Exception:  # not installed, or it refuses this tokenizer, with an error of its own
         return None
     return route if all(map(route.agrees, PROBES)) else None
