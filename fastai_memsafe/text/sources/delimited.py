@@ -95,7 +95,9 @@ class _Records:
         self.reader = reader
         self.line = 1  # Where the current record begins
         self.taken: list[str] = []  # The current record's lines
-        self.doubtful_until = 0  # The last line that was part of a broken record
+        self.broken_until = 0  # The last line that a broken record took
+        self.follows_broken = False
+        self.last_good: list[str] = []
         self.parser = csv.reader(iter(self._next_line, None), strict=True, **dialect)
 
     def _next_line(self) -> str | None:
@@ -125,15 +127,19 @@ class _Records:
     def reject(self, problem: str) -> None:
         "Report the current record, and read all but its first line again."
         self.reader.report(f"{self.name}, line {self.line}", problem, _REMEDY)
-        if len(self.taken) > 1:
-            self.doubtful_until = max(self.doubtful_until, self.last_line)
-            self.waiting.extendleft(reversed(self.taken[1:]))
-            del self.taken[1:]
+        self.follows_broken |= self.line <= self.broken_until or '"' in self.taken[0]
+        self.broken_until = max(self.broken_until, self.last_line)
+        self.waiting.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
         self.parser = csv.reader(iter(self._next_line, None), strict=True, **self.dialect)  # it may have met the end
+
+    def accept(self, row: list[str]) -> None:
+        self.follows_broken = False
+        self.last_good = row
 
     def is_fragment(self, row: list[str]) -> bool:
         "Whether `row` is a line from inside the text of a broken record."
-        if self.line > self.doubtful_until or len(self.taken) > 1:
+        if (self.line > self.broken_until and not self.follows_broken) or len(self.taken) > 1:
             return False
         closes_quote = any(cell.endswith('"') for cell in row) and self.taken[0].count('"') % 2 == 1
         return closes_quote or self._is_prose(row)
@@ -144,9 +150,13 @@ class _Records:
         return all(len(row) == n_fields and not self._is_prose(row) for row in rows)
 
     def _is_prose(self, row: list[str]) -> bool:
-        "Whether a space follows a comma, as in a sentence."
+        "Whether a space follows a comma, as it does in a sentence and not in this file's rows."
         is_punctuation = self.dialect["delimiter"] in ",;" and not self.dialect["skipinitialspace"]
-        return is_punctuation and any(cell.startswith(" ") for cell in row[1:])
+        return is_punctuation and _is_spaced(row) and not _is_spaced(self.last_good)
+
+
+def _is_spaced(row: list[str]) -> bool:
+    return any(cell.startswith(" ") for cell in row[1:])
 
 # %% ../../../nbs/api/text/sources/delimited.ipynb #c55ddc70
 _PLAIN_ROWS = 20
@@ -168,6 +178,7 @@ def _checked(records: _Records, rows: Iterator[list[str]], n_fields: int, n_need
                     where = f"{records.name}, lines {records.line} to {records.last_line}"
                     problem = f"{where}: a pair of quotes makes these one row, but they look like several. If "
                     warnings.warn(Message(problem, _NO_QUOTES, "."), stacklevel=2)
+            records.accept(row)
             yield records.line, row
 
 # %% ../../../nbs/api/text/sources/delimited.ipynb #0a995bf5

@@ -174,8 +174,8 @@ class _Remote(io.RawIOBase):
 
     def __init__(self, url: str) -> None:
         self.url = url
-        system, path = url_to_fs(url)
-        self.file = system.open(path, "rb")
+        self.system, path = url_to_fs(url)  # kept, since an archive's file system closes its files when it is dropped
+        self.file = self.system.open(path, "rb")
 
     def readable(self) -> bool:
         return True
