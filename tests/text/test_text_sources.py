@@ -144,6 +144,16 @@ def test_no_advice_turns_binary_data_into_text(tmp_path, format, options):
             rows(save(tmp_path, "corpus.dat", data), ["text"], format=format, **options)
 
 
+def test_odd_files_that_are_text(tmp_path):
+    padded = save(tmp_path, "a.csv", b"Review Text,label\n" + b"some words\0\0\0,a\n" * 9)
+    assert rows(padded, ["review_text"]) == [("some words\0\0\0",)] * 9
+    with pytest.warns(UserWarning, match="b.jsonl.gz is empty"):
+        assert rows(save(tmp_path, "b.jsonl.gz", b"")) == []
+    fenced = save(tmp_path, "c.json", '```json\n[\n{"text": "one"},\n{"text": "two"}\n]\n```')
+    with pytest.warns(UserWarning, match="line 1"), pytest.raises(DamagedFile, match="JSON array from line 2"):
+        rows(fenced, ["text"], errors="skip")
+
+
 def test_rows_inside_a_json_object(tmp_path):
     file = save(tmp_path, "a.json", json.dumps({"version": 1, "data": ROWS}))
     with pytest.raises(ValueError, match="no column 'text'.*field='data'"):

@@ -88,12 +88,16 @@ def _first_invalid(text: str) -> int | None:
         return error.start
     return None
 
-# %% ../../../nbs/api/text/sources/decoding.ipynb #27210f58
-_CONTROL = re.compile("[\x00\x02-\x07\x0e-\x1a]")
+# %% ../../../nbs/api/text/sources/decoding.ipynb #e5c0b515
+_CONTROL = re.compile("[\x02-\x07\x0e-\x1a]")
 
 
 def _is_binary(head: bytes, encoding: str) -> bool:
-    return b"\0" in head and len(_CONTROL.findall(head.decode(encoding, "replace"))) > max(2, len(head) / 64)
+    if b"\0" not in head:
+        return False
+    text = head.decode(encoding, "replace")
+    n_odd = len(_CONTROL.findall(text)) + text.count("\ufffd") // 8
+    return text.count("\0") > len(text) / 2 or n_odd > max(2, len(text) / 64)
 
 # %% ../../../nbs/api/text/sources/decoding.ipynb #82a446e6
 MAX_DOC_SIZE = 8 * MB

@@ -71,7 +71,8 @@ def matches(names: Sequence, column: Column) -> list[int]:
     if isinstance(column, int):
         return [column % len(names)] if -len(names) <= column < len(names) else []
     exact = [i for i, name in enumerate(names) if name == column]
-    return exact or [i for i, name in enumerate(names) if str(name).strip().casefold() == column.casefold()]
+    loose = exact or [i for i, name in enumerate(names) if str(name).strip().casefold() == column.casefold()]
+    return loose or [i for i, name in enumerate(names) if "_".join(str(name).casefold().split()) == column.casefold()]
 
 
 def _locate(names: Sequence, column: Column, table: object, nested: bool) -> tuple[int, list[str]]:

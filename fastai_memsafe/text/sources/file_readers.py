@@ -148,6 +148,8 @@ class RowReader(FileReader):
         if span and span[0] and format == "jsonl":
             self._find_keys(file)
         with self._open(file) as stream:
+            if not span and not stream.data.peek():
+                warnings.warn(f"{stream} is empty. If a download or an export failed, repeat it.", stacklevel=2)
             if span and format == "parquet":
                 rows = parquet_rows(stream, self.columns, span)
             else:

@@ -29,9 +29,12 @@ def has_a_row_a_line(head: str) -> bool:
 
 
 def _line_objects(stream: Stream, reader: TextReader) -> Objects:
+    at_top = not stream.start
     for line, text in enumerate(reader.lines(stream), 1):
         if not (text := text.lstrip("\ufeff")) or text.isspace():  # files joined with `cat` keep their byte-order marks
             continue
+        if at_top and re.match(r"\s*\[\s*(\{|$)", text):  # skipping its lines one by one would lose its rows
+            raise DamagedFile(f"{stream} has a JSON array from line {line} on. Remove the text around the array.")
         try:
             row = _decode(text if text[0] == "{" and text.endswith("}\n") else text.strip())
             if not isinstance(row, dict):
@@ -40,6 +43,7 @@ def _line_objects(stream: Stream, reader: TextReader) -> Objects:
             problem = f"this is not a JSON object ({getattr(error, 'msg', error)})"
             reader.report(describe_origin(stream, line), problem, "JSON Lines has one whole object on each line")
         else:
+            at_top = False
             yield line, row
 
 # %% ../../../nbs/api/text/sources/json_rows.ipynb #29bd21f6

@@ -1,0 +1,123 @@
+"""Reading files, and opening a store with several labels a row. See nbs/reference/benchmarks/sources.md."""
+
+import gzip
+import json
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pandas as pd
+from fastai.text.core import BaseTokenizer
+from harness import MB, Meter, publish, run_fresh, run_sections, verdict
+
+from fastai_memsafe.all import LazyTextDataLoaders
+from fastai_memsafe.text.sources.decoding import TextReader
+from fastai_memsafe.text.sources.delimited import CsvOptions
+from fastai_memsafe.text.sources.documents import Columns
+from fastai_memsafe.text.sources.kinds import FileSource
+from fastai_memsafe.text.sources.locations import zstd
+
+N_TAGGED = (50_000, 300_000)
+N_TEXTS = 20_000
+N_LONG_ROWS = 100
+
+
+def _count_rows(file: Path) -> int:
+    return sum(1 for _ in FileSource(file, Columns("text"), TextReader(), CsvOptions(), None).documents(0))
+
+
+def _open_stores(stores: list[Path]) -> list[tuple[float, float]]:
+    LazyTextDataLoaders.from_store(stores[0], label_delim=" ")  # the first call also pays for imports
+    costs = []
+    for store in stores:
+        with Meter() as meter:
+            LazyTextDataLoaders.from_store(store, label_delim=" ")
+        costs.append((meter.added_mb * MB, meter.seconds))
+    return costs
+
+
+def labels() -> None:
+    "What a further row costs when a store with 4 of 200 tags a row is opened."
+    rng = random.Random(0)
+    tags = [f"t{i}" for i in range(200)]
+    with tempfile.TemporaryDirectory() as folder:
+        stores = [Path(folder, str(n)) for n in N_TAGGED]
+        for n, store in zip(N_TAGGED, stores, strict=True):
+            rows = (f"a b c,{' '.join(rng.sample(tags, 4))}\n" for _ in range(n))
+            Path(folder, "labels.csv").write_text("text,tags\n" + "".join(rows))
+            with redirect_stdout(None):
+                LazyTextDataLoaders.from_csv(folder, label_delim=" ", tok_tfm=BaseTokenizer(), rules=[], store=store)
+        small, large = run_fresh(_open_stores, stores).value
+    n_bytes, seconds = ((b - a) / (N_TAGGED[1] - N_TAGGED[0]) for a, b in zip(small, large, strict=True))
+    publish(
+        "several-labels",
+        ["Cost of a row", "Measured", "Target", ""],
+        [
+            ["Memory", f"{n_bytes:.1f} bytes", "32 bytes", verdict(n_bytes <= 32)],
+            ["Time", f"{seconds * 1e6:.1f} µs", "5 µs", verdict(seconds <= 5e-6)],
+        ],
+    )
+
+
+def _read_long_rows(file: Path) -> list[float]:
+    peaks = []
+    for read in (_count_rows, pd.read_csv):
+        with Meter() as meter:
+            read(file)
+        peaks.append(meter.added_mb)
+    return peaks
+
+
+def csv_memory() -> None:
+    "The memory that reading a CSV file with rows of 1 MB takes."
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "long.csv")
+        file.write_text("text\n" + "".join(f"{i}{' word' * (MB // 5)}\n" for i in range(N_LONG_ROWS)))
+        ours, pandas = run_fresh(_read_long_rows, file).value
+    publish(
+        "csv-memory",
+        [f"{N_LONG_ROWS} rows of 1 MB", "Added memory", "Target", ""],
+        [
+            ["This package", f"{ours:.0f} MB", "20 MB", verdict(ours <= 20)],
+            ["`pd.read_csv`, as in stock fastai", f"{pandas:.0f} MB", "", ""],
+        ],
+    )
+
+
+def _cpu_seconds(read: Callable, file: Path) -> float:
+    began = time.process_time()
+    read(file)
+    return time.process_time() - began
+
+
+def formats() -> None:
+    "How fast one core reads each format."
+    rng = random.Random(0)
+    paragraphs = [part for topic in topics.values() for part in topic.split("\n\n")]
+    table = pd.DataFrame({"text": ["\n".join(rng.sample(paragraphs, 8)) for _ in range(N_TEXTS)]})
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in table.text).encode()
+    files = {
+        "a.jsonl": (lines, lambda file: pd.read_json(file, lines=True)),
+        "a.jsonl.zst": (zstd.compress(lines), None),
+        "a.jsonl.gz": (gzip.compress(lines, 1), lambda file: pd.read_json(file, lines=True)),
+        "a.json": (table.to_json(orient="records").encode(), pd.read_json),
+        "a.csv": (table.to_csv(index=False).encode(), pd.read_csv),
+        "a.parquet": (table.to_parquet(), pd.read_parquet),
+    }
+    size = table.text.str.len().sum() / MB
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (content, with_pandas) in files.items():
+            (file := Path(folder, name)).write_bytes(content)
+            ours = f"{size / _cpu_seconds(_count_rows, file):.0f}"
+            pandas = f"{size / _cpu_seconds(with_pandas, file):.0f}" if with_pandas else ""
+            rows.append([f"`{name[1:]}`", ours, pandas])
+    publish("reading-speed", ["MB of text a CPU second", "This package, a row at a time", "pandas, all at once"], rows)
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, labels, csv_memory, formats)
