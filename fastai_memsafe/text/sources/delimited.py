@@ -98,13 +98,16 @@ class _Records:
         self.broken_until = 0  # The last line that a broken record took
         self.follows_broken = False
         self.last_good: list[str] = []
-        self.parser = csv.reader(iter(self._next_line, None), strict=True, **dialect)
+        self.parser = csv.reader(self._take_lines(), strict=True, **dialect)
 
-    def _next_line(self) -> str | None:
-        line = self.waiting.popleft() if self.waiting else next(self.lines, None)
-        if line is not None:
-            self.taken.append(line)
-        return line
+    def _take_lines(self) -> Iterator[str]:
+        take = self.taken.append
+        while self.waiting:
+            take(line := self.waiting.popleft())
+            yield line
+        for line in self.lines:
+            take(line)
+            yield line
 
     def __iter__(self) -> Iterator[list[str]]:
         while True:
@@ -131,7 +134,7 @@ class _Records:
         self.broken_until = max(self.broken_until, self.last_line)
         self.waiting.extendleft(reversed(self.taken[1:]))
         del self.taken[1:]
-        self.parser = csv.reader(iter(self._next_line, None), strict=True, **self.dialect)  # it may have met the end
+        self.parser = csv.reader(self._take_lines(), strict=True, **self.dialect)
 
     def accept(self, row: list[str]) -> None:
         self.follows_broken = False
