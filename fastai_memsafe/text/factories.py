@@ -23,6 +23,23 @@ from .inputs import CsvInput, DatasetInput, FilesInput, FolderInput, FrameInput,
 from .store.token_store import TokenStore
 from .test_sets import ReadOptions, make_test_set
 
+# %% ../../nbs/api/text/factories.ipynb #2206a1de
+def _table_loaders(
+    reading: FilesInput | DatasetInput,
+    table: Any,
+    /,
+    is_lm: bool = False,  # For a language model, instead of a classifier
+    label_delim: str | None = None,  # Separates several labels in one cell
+    y_block: Any = None,  # By default `CategoryBlock`, or `MultiCategoryBlock` for several labels
+    text_vocab: Any = None,  # The words; by default counted from all texts
+    tok_tfm: Any = None,  # A tokenizer of fastai or Hugging Face; by default fastai's spaCy tokenizer
+    seq_len: int = 72,
+    backwards: bool = False,  # Reverse each document
+    **kwargs: Any,
+) -> DataLoaders:
+    assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
+    return assembly.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm))
+
 # %% ../../nbs/api/text/factories.ipynb #9ac011e8
 class LazyTextDataLoaders(DataLoaders):
     "Stands in for `TextDataLoaders`."
@@ -96,10 +113,11 @@ class LazyTextDataLoaders(DataLoaders):
         if kwargs.get("tok_text_col") == "text":
             del kwargs["tok_text_col"]
         kwargs |= {"csv_fname": csv_fname, "header": header, "delimiter": delimiter, "quoting": quoting}
-        return cls._from_table(CsvInput.take_from(kwargs), path, **kwargs)
+        return cls._of(_table_loaders(CsvInput.take_from(kwargs), path, **kwargs))
 
     @classmethod
     @delegates(FilesInput, keep=True)
+    @delegates(_table_loaders, keep=True)
     def from_files(
         cls,
         files: Any,  # A path, a URL or a pattern, or a list of them: JSON, Parquet, Arrow, CSV, text or archives
@@ -109,10 +127,11 @@ class LazyTextDataLoaders(DataLoaders):
     ) -> Self:
         "Loaders of the rows of `files`; in a text file each line is a row. The other arguments are as in `from_df`."
         kwargs |= {"text_col": text_col, "label_col": label_col}
-        return cls._from_table(FilesInput.take_from(kwargs), files, **kwargs)
+        return cls._of(_table_loaders(FilesInput.take_from(kwargs), files, **kwargs))
 
     @classmethod
     @delegates(DatasetInput, keep=True)
+    @delegates(_table_loaders, keep=True)
     def from_dataset(
         cls,
         ds: Any,  # A `Dataset` of Hugging Face's datasets
@@ -122,25 +141,7 @@ class LazyTextDataLoaders(DataLoaders):
     ) -> Self:
         "Loaders of the rows of `ds`. The other arguments are as in `from_df`."
         kwargs |= {"text_col": text_col, "label_col": label_col}
-        return cls._from_table(DatasetInput.take_from(kwargs), ds, **kwargs)
-
-    @classmethod
-    def _from_table(
-        cls,
-        reading: FilesInput | DatasetInput,
-        table: Any,
-        /,
-        is_lm: bool = False,
-        label_delim: str | None = None,
-        y_block: Any = None,
-        text_vocab: Any = None,
-        tok_tfm: Any = None,
-        seq_len: int = 72,
-        backwards: bool = False,
-        **kwargs: Any,
-    ) -> Self:
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
-        return cls._of(assembly.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm)))
+        return cls._of(_table_loaders(DatasetInput.take_from(kwargs), ds, **kwargs))
 
     @classmethod
     def from_store(
