@@ -10,23 +10,15 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastai.data.core import DataLoaders, FilteredBase
+from fastai.data.core import DataLoaders
 from fastai.text.data import Pad_Chunk
 
 from .classifier import LazySortedDL
-from .datasets import StoredDataset, Task
+from .datasets import StoredDataset, Subsets, Task, check_max_len
 from .inputs import SplitStore
 from .lm import LazyLMDataLoader
 from .loader import LOADER_OPTIONS, refuse_unknown
 from .targets import Labels, Targets, choose_block
-
-# %% ../../nbs/api/text/assembly.ipynb #37637434
-class _Subsets(FilteredBase):
-    def __init__(self, splits: list[StoredDataset]) -> None:
-        self.splits = splits
-
-    def subset(self, i: int) -> StoredDataset:
-        return self.splits[i]
 
 # %% ../../nbs/api/text/assembly.ipynb #faccb34b
 @dataclass
@@ -39,10 +31,17 @@ class Assembly:
     options: dict[str, Any] = field(default_factory=dict)  # For `dataloaders`
     y_block: Any = None
     label_delim: str | None = None
+    max_len: int | None = None
 
     def __post_init__(self) -> None:
         refuse_unknown(self.options, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTextDataLoaders")
         choose_block(self.y_block, several=False)
+        check_max_len(self.max_len)
+        if self.is_lm and self.max_len is not None:
+            raise ValueError(
+                "max_len= cuts a classifier's documents. The windows of a language model have the length seq_len=; "
+                "for a transformer, use `LazyTransformerDataLoaders`."
+            )
 
     def loaders(self, data: SplitStore) -> DataLoaders:
         store, split = data.store, data.split
@@ -51,16 +50,16 @@ class Assembly:
             raise ValueError(f"None of the {len(store):,} documents is in the training set. Check the split.")
         labels = None if self.is_lm else Labels(store, data.labels)
         targets = Targets(labels, *split, self.y_block, self.label_delim) if labels else None
-        task = Task(data.coder, targets, self.backwards, **data.columns)
-        subsets = _Subsets([StoredDataset(store, task, selection, labels, i) for i, selection in enumerate(split)])
+        task = Task(data.coder, targets, self.backwards, max_len=self.max_len, **data.columns)
+        subsets = Subsets([StoredDataset(store, task, selection, labels, i) for i, selection in enumerate(split)])
         if targets is None:
             dls = subsets.dataloaders(dl_type=LazyLMDataLoader, seq_len=self.seq_len, **options)
         else:
-            dls = self._classifier_loaders(subsets, targets, store.pad_id, options)
+            dls = self._classifier_loaders(subsets, targets, task.pad_id, options)
         data.warn_of_empty_validation(dls.valid)
         return dls
 
-    def _classifier_loaders(self, subsets: _Subsets, targets: Targets, pad_id: int, options: dict) -> DataLoaders:
+    def _classifier_loaders(self, subsets: Subsets, targets: Targets, pad_id: int, options: dict) -> DataLoaders:
         padding = Pad_Chunk(pad_idx=pad_id, seq_len=self.seq_len)
         tfms = {"after_item": targets.item_tfms, "before_batch": padding, "after_batch": targets.batch_tfms}
         dls = subsets.dataloaders(dl_type=LazySortedDL, **(tfms | options))

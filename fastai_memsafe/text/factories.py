@@ -8,7 +8,7 @@ __all__ = ['LazyTextDataLoaders']
 # %% ../../nbs/api/text/factories.ipynb #a4656113
 import csv
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -35,9 +35,10 @@ def _table_loaders(
     tok_tfm: Any = None,  # A tokenizer of fastai or Hugging Face; by default fastai's spaCy tokenizer
     seq_len: int = 72,
     backwards: bool = False,  # Reverse each document
+    max_len: int | None = None,  # For a classifier: keep only this many tokens of each document
     **kwargs: Any,
 ) -> DataLoaders:
-    assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
+    assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
     return assembly.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm))
 
 # %% ../../nbs/api/text/factories.ipynb #9ac011e8
@@ -60,12 +61,14 @@ class LazyTextDataLoaders(DataLoaders):
         seq_len: int = 72,
         splitter: Callable | None = None,  # A fastai splitter; it gets the list of files
         backwards: bool = False,  # Reverse each document
+        *,
+        max_len: int | None = None,  # For a classifier: keep only this many tokens of each document
         **kwargs: Any,
     ) -> Self:
         "Loaders of the text files under `path`."
         kwargs |= {"train": train, "valid": valid, "valid_pct": valid_pct, "seed": seed, "splitter": splitter}
         reading = FolderInput.take_from(kwargs)
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, CategoryBlock(vocab=vocab))
+        assembly = Assembly(is_lm, seq_len, backwards, kwargs, CategoryBlock(vocab=vocab), max_len=max_len)
         return cls._of(assembly.loaders(reading.load(path, tok_tfm, text_vocab)))
 
     @classmethod
@@ -89,6 +92,7 @@ class LazyTextDataLoaders(DataLoaders):
         backwards: bool = False,
         *,
         splitter: Callable | None = None,  # A fastai splitter; it gets the DataFrame
+        max_len: int | None = None,
         **kwargs: Any,
     ) -> Self:
         "Loaders of the rows of `df`. The other arguments are as in `from_folder`."
@@ -96,7 +100,7 @@ class LazyTextDataLoaders(DataLoaders):
         kwargs |= {"text_col": text_col, "label_col": label_col, "valid_col": valid_col}
         kwargs |= {} if tok_text_col == "text" else {"tok_text_col": tok_text_col}
         reading = FrameInput.take_from(kwargs)
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim)
+        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
         return cls._of(assembly.loaders(reading.load(df, tok_tfm, text_vocab, labelled=not is_lm)))
 
     @classmethod
@@ -146,11 +150,12 @@ class LazyTextDataLoaders(DataLoaders):
     @classmethod
     def from_store(
         cls,
-        store: TokenStore | str | os.PathLike,
+        store: TokenStore | str | os.PathLike | Sequence,  # A store or its folder, or a list of those
         labels: Any = None,  # One for each document; by default the store's own
         tok: Any = None,  # The store's tokenizer, if it is not a built-in one; only raw text needs it
         rules: Any = None,  # The store's rules, likewise
         *,
+        weights: Sequence[float] | None = None,  # For several stores: each one's share of the training tokens
         is_lm: bool | None = None,  # By default true if there are no labels
         valid_pct: float | None = None,  # By default the store's `valid_col` or folders make the split, or else 0.2
         train: str = "train",  # For the store of a folder
@@ -162,14 +167,15 @@ class LazyTextDataLoaders(DataLoaders):
         text_vocab: Any = None,  # Checked against the store's
         seq_len: int = 72,
         backwards: bool = False,
+        max_len: int | None = None,
         **kwargs: Any,
     ) -> Self:
-        "Loaders of a finished `store`. The other arguments are as in `from_files`."
-        kwargs |= {"labels": labels, "rules": rules, "train": train, "valid": valid}
+        "Loaders of a finished `store`, or of several with one vocabulary. The other arguments are as in `from_files`."
+        kwargs |= {"labels": labels, "rules": rules, "weights": weights, "train": train, "valid": valid}
         kwargs |= {"valid_pct": valid_pct, "seed": seed, "splitter": splitter}
         data = StoreInput.take_from(kwargs).load(store, tok, text_vocab)
         is_lm = labels is None and data.store.labels is None if is_lm is None else is_lm
-        return cls._of(Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim).loaders(data))
+        return cls._of(Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len).loaders(data))
 
     def test_dl(
         self,

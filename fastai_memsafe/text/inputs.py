@@ -22,6 +22,7 @@ from fastcore.foundation import L
 
 from .coder import Coder, encoder_for
 from .datasets import StoredDataset
+from .sampling.mixing import mix
 from .sampling.selections import Listed
 from fastai_memsafe.text.sampling.splits import (
     Split,
@@ -208,7 +209,7 @@ class FilesInput(TableInput):
             source.warn_of_pooled_splits()
         store, encoder = self.open(source, tok, vocab)
         split = self.split(store, self.valid_col is not None or self.valid_files is not None)
-        return self.result(store, split, Coder(store, encoder), store.manifest["columns"])
+        return self.result(store, split, Coder(store, encoder), store.columns)
 
 
 @dataclass(kw_only=True)
@@ -237,9 +238,10 @@ def _inside(folder: str | os.PathLike, file: str | os.PathLike) -> str | Path:
 # %% ../../nbs/api/text/inputs.ipynb #c96a5c2f
 @dataclass(kw_only=True)
 class StoreInput(SplitOptions):
-    "A finished store. By default its `valid_col` or its folders make the split."
+    "A finished store, or a list of them. By default each keeps the split that it was built with."
 
     labels: Any = None  # One for each document; by default the store's own
+    weights: Sequence[float] | None = None  # For several stores: each one's share of the training tokens
     rules: Sequence[Callable] | None = None  # The store's rules, if they are not fastai's; only raw text needs them
     train: str = "train"  # For the store of a folder
     valid: str = "valid"
@@ -250,14 +252,20 @@ class StoreInput(SplitOptions):
         return cls(**{field.name: kwargs.pop(field.name) for field in fields(cls) if field.name in kwargs})
 
     def load(self, store: Any, tok: Any = None, vocab: Any = None, labelled: bool = True) -> SplitStore:
-        store = store if isinstance(store, TokenStore) else TokenStore(store)
+        given = [store] if isinstance(store, TokenStore | str | os.PathLike) else store
+        stores = [one if isinstance(one, TokenStore) else TokenStore(one) for one in given]
+        if not stores:
+            raise ValueError("The list of stores is empty.")
+        splits = list(map(self._split_of, stores))
+        is_single = len(stores) == 1 and self.weights is None
+        store, split = (stores[0], splits[0]) if is_single else mix(stores, splits, self.weights)
         if vocab is not None and as_vocab(vocab) != store.vocab:
             raise ValueError(f"The store in {store.path} has another vocabulary. Build one with vocab=text_vocab.")
         coder = Coder(store, None if tok is None and self.rules is None else encoder_for(store, tok, self.rules))
-        return self.result(store, self._split_of(store), coder, store.manifest["columns"], labels=self.labels)
+        return self.result(store, split, coder, store.columns, labels=self.labels)
 
     def _split_of(self, store: TokenStore) -> Split:
-        of_folder = store.manifest["recipe"].get("label_col") == "folder"
+        of_folder = store.recipe.get("label_col") == "folder"
         by_folder = of_folder and self.valid_pct is None and self.splitter is None
         if by_folder and (split := _split_by_folder(store, self.train, self.valid)):
             return split

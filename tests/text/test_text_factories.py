@@ -247,6 +247,9 @@ def test_a_custom_tokenizer_is_needed_only_for_raw_text(tmp_path):
         ({"n": 5}, TypeError, "does not support n="),
         ({"tok_text_col": "tokens"}, TypeError, "does not support tok_text_col="),
         ({"text_col": "body"}, ValueError, "no column 'body'.*'text', 'label'"),
+        ({"task": "masked"}, TypeError, "LazyTransformerDataLoaders"),
+        ({"max_len": 0}, ValueError, "max_len is a number"),
+        ({"max_len": 9, "is_lm": True}, ValueError, "seq_len="),
         ({"valid_pct": 20}, ValueError, "valid_pct is a share"),
         ({"y_block": [CategoryBlock, CategoryBlock]}, ValueError, "single block"),
     ],
@@ -350,3 +353,21 @@ def test_too_little_text(tmp_path, folder):
     ]:
         with pytest.raises(error, match=message):
             LazyTextDataLoaders.from_folder(path, **options)
+
+
+def test_max_len_cuts_a_classifiers_documents():
+    options = {"valid_col": "is_valid", "tok_tfm": BaseTokenizer(), **PLAIN}
+    whole, cut = (LazyTextDataLoaders.from_df(frame(), max_len=max_len, **options) for max_len in (None, 7))
+    assert [x.tolist() for x, _ in cut.valid_ds] == [x[:7].tolist() for x, _ in whole.valid_ds]
+    assert cut.one_batch()[0].shape == (4, 7)
+
+
+def test_several_stores_keep_their_splits_and_labels(tmp_path):
+    options = {"tok_tfm": BaseTokenizer(), "valid_col": "is_valid", "bs": 4}
+    first = LazyTextDataLoaders.from_df(frame()[:40], **options)
+    second = LazyTextDataLoaders.from_df(frame()[40:], text_vocab=first.vocab[0], **options)
+    for weights in (None, [1, 3]):
+        both = LazyTextDataLoaders.from_store([first.store, second.store.path], weights=weights, bs=4)
+        assert list(map(str, both.valid_ds)) == list(map(str, [*first.valid_ds, *second.valid_ds]))
+    with pytest.raises(ValueError, match="for each of the 2 stores"):
+        LazyTextDataLoaders.from_store([first.store, second.store], weights=[1])
