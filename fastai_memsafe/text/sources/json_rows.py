@@ -54,6 +54,14 @@ _ESCAPES = re.compile(rf"\\\\|{_HIGH}{_LOW}|({_HIGH}|{_LOW})")
 _FIELD_REMEDY = Message("If the rows are a list inside an object, name its key, as in ", Option("field", "data"), ".")
 
 
+def _before_last_escape(text: str) -> int:
+    "Where `text` can be cut without parting an escape, or the two escapes of an emoji."
+    if (last := text.rfind("\\", -6)) < 0:
+        return len(text)
+    head = text[:last].rstrip("\\")
+    return len(head[:-6].rstrip("\\") if re.fullmatch(_HIGH, head[-6:]) else head)
+
+
 class _Utf8:
     "The text of `stream` as ijson reads it."
 
@@ -62,23 +70,31 @@ class _Utf8:
         self.name = stream.name
         self.limit = 6 * reader.max_doc_size + 128 * KB  # a character may be written as \uXXXX
         self.row_size = 0
+        self.held_back = ""
         self.has_bad_text = False
 
     def read(self, size: int) -> bytes:
-        text = self.file.read(size)
-        while "\\" in text[-12:] and (more := self.file.read(1 + len(text) // 8)):  # so as not to cut an escape
-            text += more
-            self._check_size(len(text) // 6)
-        self.row_size += len(text)
-        self._check_size(self.row_size)
+        text = self._next_text(size)
         marked = text.replace(BAD_BYTES, _STAND_IN)
         if "\\ud" in text or "\\uD" in text:
             marked = _ESCAPES.sub(lambda escape: _STAND_IN if escape[1] else escape[0], marked)
         self.has_bad_text |= marked != text
         return marked.encode()
 
-    def _check_size(self, size: int) -> None:
-        if size > self.limit:
+    def _next_text(self, size: int) -> str:
+        text = self.held_back
+        while more := self.file.read(size):
+            self._count(more)
+            text += more
+            if end := _before_last_escape(text):
+                self.held_back = text[end:]
+                return text[:end]
+        self.held_back = ""
+        return text
+
+    def _count(self, text: str) -> None:
+        self.row_size += len(text)
+        if self.row_size > self.limit:
             problem = f"{self.name} has no whole row in {format_size(self.limit)} of text. "
             raise ValueError(Message(problem, _FIELD_REMEDY, " For larger rows, raise ", Option("max_doc_size"), "."))
 
