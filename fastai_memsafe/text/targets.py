@@ -10,7 +10,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from itertools import chain
 from typing import Any
 from unicodedata import normalize
@@ -94,6 +94,7 @@ class Labels:
 # %% ../../nbs/api/text/targets.ipynb #a93b0a3c
 def _new_classes(labels: Labels, selection: Selection, delimiter: str | None, seen: set) -> Iterator[int]:
     "The documents with a class that is not yet in `seen`. A list as a label counts as the class `list`."
+    classes: Sequence
     for doc, label in labels.scan(selection):
         if isinstance(label, list):
             classes = [list, *label]

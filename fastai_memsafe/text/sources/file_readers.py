@@ -14,7 +14,7 @@ import posixpath
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -189,14 +189,17 @@ class RowReader(FileReader):
             quiet = replace(self.reader, errors="skip", max_warnings=0)
             next(self.layout.rows(stream, "jsonl", self.columns, quiet), None)
 
-    def member_formats(self, file: SourceFile) -> Iterator[tuple[str, Stream, str]]:
+    def member_formats(self, file: SourceFile) -> Generator[tuple[str, Stream, str], None, None]:
         "The name, content and format of each file to read in the archive `file`."
         with self._open(file) as archive:
             for name, stream in self._members(archive, partial(self._is_wanted, file)):
-                format = self.layout.format or format_by_name(file.name)  # as in reviews.txt.zip
-                if format is None and (format := self.layout.format_of(name)) == "text":
-                    format = "document"
-                yield name, stream, format
+                yield name, stream, self._member_format(file, name)
+
+    def _member_format(self, archive: SourceFile, name: str) -> str:
+        if given := self.layout.format or format_by_name(archive.name):  # as in reviews.txt.zip
+            return given
+        format = self.layout.format_of(name)
+        return "document" if format == "text" else format
 
     def _is_wanted(self, archive: SourceFile, name: str) -> bool:
         if self.layout.extensions is not None:
@@ -207,7 +210,7 @@ class RowReader(FileReader):
     def _archive_documents(self, file: SourceFile) -> Iterator[Document]:
         first: dict[bool, str] = {}  # The first plain text and the first table
         splits: dict[str | None, str] = {}
-        with closing(self.member_formats(file)) as found, naming_damage(shown(file.location)):  # type: ignore[type-var]
+        with closing(self.member_formats(file)) as found, naming_damage(shown(file.location)):
             for name, stream, format in found:
                 first.setdefault((format_by_name(name) or format) in PLAIN_TEXT, name)
                 if len(first) > 1 and self.layout.extensions is None:

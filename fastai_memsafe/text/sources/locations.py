@@ -21,7 +21,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fsspec.compression import compr
 from fsspec.core import url_to_fs
@@ -224,7 +224,7 @@ def split_compression(name: str) -> tuple[str, str | None]:
 def decompress(raw: io.BufferedReader, name: str) -> io.BufferedReader:
     "The content of `raw`, a file called `name`. This is `raw` itself if it is not compressed."
     compression = split_compression(name)[1]
-    data: IO[bytes]
+    data: io.BufferedIOBase
     if raw.peek(2)[:2] == b"\x1f\x8b":
         data = compr["gzip"](raw, mode="rb")
     elif compression == "zstd":
