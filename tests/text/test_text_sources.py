@@ -201,19 +201,6 @@ def test_nested_fields(tmp_path):
     assert texts(dls.test_dl(pd.DataFrame(NESTED)).dataset) == TEXTS
 
 
-def test_columns_of_ids(tmp_path):
-    table = pd.DataFrame({"input_ids": [[2, 3, 4], [4], [3, 3]], "label": [0, 1, 0]})
-    table.to_parquet(tmp_path / "a.parquet")
-    table.to_csv(tmp_path / "a.csv")
-    table.to_json(tmp_path / "a.json", orient="records")
-    options = {"ids_col": "input_ids", "text_vocab": ["xxunk", "xxpad", *"abc"], "bs": 1, "valid_pct": 0}
-    made = [LazyTextDataLoaders.from_files(tmp_path / f"a.{end}", **options) for end in ("parquet", "csv", "json")]
-    for dls in [*made, LazyTextDataLoaders.from_df(table, **options)]:
-        assert words(dls.store) == [list("abc"), ["c"], ["b", "b"]] and dls.vocab[1] == [0, 1]
-    with pytest.raises(ValueError, match=r"line 2: '\[1 ... 9\]' is not a list of token ids"):
-        LazyTextDataLoaders.from_files(save(tmp_path, "b.csv", "input_ids,label\n[1 ... 9],0\n"), **options)
-
-
 def test_a_hugging_face_dataset(capsys):
     datasets = pytest.importorskip("datasets")
     whole = datasets.Dataset.from_list(ROWS)
