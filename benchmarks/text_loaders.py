@@ -98,7 +98,7 @@ def tokens_a_second(make_loader: Callable, seconds: float = 3) -> float:
 def speed() -> None:
     peers = {
         stock: ("`LMDataLoader`, tensors in RAM", 60),
-        hugging_face: ("Hugging Face datasets", 8),
+        hugging_face: ("Hugging Face datasets", 10),
         lit_data: ("litdata", 8),
         memmap_tensors: ("Memmap loop, a tensor for each row", 2.5),
         memmap_arrays: ("Memmap loop, one tensor for all rows", 2.5),

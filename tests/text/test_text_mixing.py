@@ -16,6 +16,7 @@ from fastai_memsafe.base.nests import leaves
 from fastai_memsafe.text.classifier import LazySortedDL
 from fastai_memsafe.text.coder import Coder, encoder_for
 from fastai_memsafe.text.datasets import StoredDataset, Task
+from fastai_memsafe.text.sampling import corpus
 from fastai_memsafe.text.sampling.mixing import mix
 from fastai_memsafe.text.sampling.splits import random_split
 from fastai_memsafe.text.transformer.batches import RowDL, WindowDL
@@ -84,7 +85,9 @@ def test_a_store_with_a_small_share_is_read_whole_over_the_epochs(stores):
     assert {counts[item] for item in range(540)} == {1, 2}
 
 
-def test_without_weights_every_token_comes_once(stores):
+@pytest.mark.parametrize("kept_docs", [0, 2**20])
+def test_without_weights_every_token_comes_once(stores, kept_docs, monkeypatch):
+    monkeypatch.setattr(corpus, "_KEPT_DOCS", kept_docs)
     dl = train_loader("causal", stores, None)
     targets = Counter(i for _, y in dl for i in y[y != -100].tolist())
     dataset = dl.dataset.documents

@@ -24,7 +24,7 @@ from transformer_samples import (
 )
 
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, TokenStore
-from fastai_memsafe.text.sampling import stream
+from fastai_memsafe.text.sampling import corpus, selections, stream
 from fastai_memsafe.text.transformer.loaders import LazyTransformerDataLoaders
 
 
@@ -38,6 +38,9 @@ def joined(dl, part):
 )
 def test_causal_windows_cover_every_token_once(max_len, valid_pct, groups, monkeypatch):
     monkeypatch.setattr(stream, "MAX_GROUPS", groups)
+    if groups < 7:  # as for a store of many millions
+        monkeypatch.setattr(corpus, "_KEPT_DOCS", 0)
+        monkeypatch.setattr(selections, "_MOST_BITS", 0)
     df, tok = reviews(), gpt_tokenizer()
     dls = loaders("causal", max_len=max_len, valid_pct=valid_pct, shuffle=False)
     for dl in dls.loaders:

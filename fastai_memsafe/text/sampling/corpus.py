@@ -38,12 +38,19 @@ AS_STORED = Framing()
 
 def framing_for(dataset: TextDataset, separator: int | None, before: tuple = (), after: tuple = ()) -> Framing:
     "Take off `before` and `after` if the documents have them, and add `separator` unless they then end with it."
+    if not after and isinstance(dataset, StoredDataset) and _is_one_text(dataset.store):
+        separator = None
     width = len(before) + len(after) + 1
     sample = _edges(dataset.store, width) if isinstance(dataset, StoredDataset) else dataset.docs
     head = len(before) if all(tuple(ids[: len(before)]) == before for ids in sample) else 0
     tail = len(after) if all(tuple(ids[len(ids) - len(after) :]) == after for ids in sample) else 0
     is_separated = not tail and all(len(ids) and ids[-1] == separator for ids in sample)
     return Framing(head, tail, None if is_separated else separator)
+
+
+def _is_one_text(store: TokenStore) -> bool:
+    "Whether the documents are only the blocks in which a huge file was read."
+    return store.recipe.get("format", [None])[0] == ["blocks"]
 
 
 def _edges(store: TokenStore, width: int) -> list[np.ndarray]:
@@ -113,7 +120,10 @@ class StoreCorpus(Corpus):
     def _gather(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return self.store.tokens.gather(starts, counts)
 
-# %% ../../../nbs/api/text/sampling/corpus.ipynb #16b45b6d
+# %% ../../../nbs/api/text/sampling/corpus.ipynb #1b97178e
+_KEPT_DOCS = 2**20  # The offsets of a store up to this size stay in memory
+
+
 class SweptCorpus(StoreCorpus):
     "The documents of `dataset`, in the order that is quickest to read."
 
@@ -133,12 +143,17 @@ class SweptCorpus(StoreCorpus):
 
     def find(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         docs, selected = self.selection.sweep(items)
-        firsts = np.flatnonzero(np.diff(docs, prepend=-2) != 1)  # Where each run of neighbours begins
+        is_small = len(self.store) <= _KEPT_DOCS
+        addresses, lens = self._spans(docs, keep=True) if is_small else self._spans_by_run(docs)
+        return addresses, lens * selected
+
+    def _spans_by_run(self, docs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        "The spans of `docs`, with one read for each run of neighbours."
+        firsts = np.flatnonzero(np.diff(docs, prepend=-2) != 1)
         counts = np.diff(firsts, append=len(docs))
         offsets = self.store.offsets.gather(docs[firsts], counts + 1)
         own = np.arange(len(docs)) + np.arange(len(firsts)).repeat(counts)
-        addresses, lens = self._framed(offsets[own], offsets[own + 1])
-        return addresses, lens * selected
+        return self._framed(offsets[own], offsets[own + 1])
 
     def _read(self, pieces: Pieces) -> Tokens:
         kept = pieces.lens > 0

@@ -80,6 +80,9 @@ class JoinedStore(TokenStore):
         token_bounds = np.cumsum([0, *(store.n_tokens for store in stores)])
         self.n_tokens = int(token_bounds[-1])
         self.generations = (len(self),)
+        self.recipe = {
+            name: value for name, value in self.recipe.items() if all(s.recipe.get(name) == value for s in stores)
+        }
         offset_bounds = np.append(self.bounds[:-1], len(self) + 1)
         readers = {
             "tokens": _JoinedArray([store.tokens for store in stores], token_bounds, [0] * len(stores)),

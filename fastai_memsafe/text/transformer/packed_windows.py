@@ -122,9 +122,8 @@ class WindowDataset(TextDataset):
 
     @property
     def _n_tokens(self) -> int:
-        "The tokens that are inputs. A stream that ends in text, and not in a separator, loses none to masking."
-        is_separated = self.is_causal or self.task.tokens.after or self.task.tokens.end is not None
-        return max(self.corpus.in_order.n_tokens - bool(is_separated), 0)
+        "The tokens that are inputs. The very last is only a target, or else a closing token that the window adds."
+        return max(self.corpus.in_order.n_tokens - bool(self.is_causal or self.task.tokens.after), 0)
 
     @cached_property
     def _masker(self) -> Masker:
