@@ -171,6 +171,13 @@ def test_bad_settings_are_refused_before_tokenizing(task, settings, message, tmp
     assert not (tmp_path / "store").exists()
 
 
+def test_the_blocks_of_one_huge_text_get_no_end_tokens(tmp_path):
+    (tmp_path / "book.txt").write_text("w1 w2 w3\n" * 40_000)
+    options = {"task": "causal", "format": "blocks", "valid_pct": 0, "bs": 512, "shuffle": False, "n_workers": 0}
+    dls = LazyTransformerDataLoaders.from_files(tmp_path / "book.txt", gpt_tokenizer(), **options)
+    assert len(dls.store) > 1 and joined(dls.train, 1) == ([7, 8, 9] * 40_000)[1:]
+
+
 def test_too_little_text_is_refused():
     with pytest.raises(ValueError, match="fewer than one batch"):
         loaders("causal", bs=1000)

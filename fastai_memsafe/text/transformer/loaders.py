@@ -30,7 +30,7 @@ from fastai_memsafe.text.inputs import (
 from ..loader import LOADER_OPTIONS, refuse_unknown
 from ..sampling.selections import Everything
 from ..targets import Labels, Targets, choose_block
-from ..test_sets import make_test_set
+from ..test_sets import ReadOptions, make_test_set
 from ..tokenizers.encoders import make_encoder
 from ..tokenizers.huggingface import HuggingFaceTokenizer
 from ..tokenizers.special_tokens import SpecialTokens
@@ -83,7 +83,10 @@ class _Recipe:
             data.coder, targets, **data.columns, kind=self.kind, max_len=max_len, mask_pct=self.mask_pct
         )
         subsets = Subsets([StoredDataset(data.store, task, part, labels, i) for i, part in enumerate(data.split)])
-        return subsets.dataloaders(dl_type=WindowDL if task.packs else RowDL, **options)
+        dls = subsets.dataloaders(dl_type=WindowDL if task.packs else RowDL, **options)
+        _check_size(dls)
+        data.warn_of_empty_validation(data.split[1])  # any document gives a batch, and counting windows takes a scan
+        return dls
 
 
 def _check_ready_made_ids(data: SplitStore) -> None:
@@ -172,12 +175,12 @@ class LazyTransformerDataLoaders(DataLoaders):
         test_items: Any,  # Strings, paths, a DataFrame, a store of the same tokenizer, or some of a loader's `items`
         rm_type_tfms: None = None,  # Not supported
         with_labels: bool = False,
-        **kwargs: Any,  # For the loader
+        **kwargs: Any,  # For the loader; and for files, those of `ReadOptions`
     ) -> Any:
         "A loader like the validation loader, of `test_items`."
         if rm_type_tfms is not None:
             raise TypeError("LazyTransformerDataLoaders does not support rm_type_tfms=. Leave it out.")
-        dataset = make_test_set(self.valid_ds.task, test_items, with_labels)
+        dataset = make_test_set(self.valid_ds.task, test_items, with_labels, ReadOptions.take_from(kwargs))
         # Only `Interpretation` passes `process`. It pairs the rows with its losses unsorted, so keep their order.
         if kwargs.pop("process", None) is not None:
             kwargs["get_idxs"] = partial(np.arange, len(dataset))
@@ -194,7 +197,6 @@ class LazyTransformerDataLoaders(DataLoaders):
         if reader is not StoreInput:  # before hours of tokenizing
             recipe.checked_max_len(None if tok is None else make_encoder(tok).transform())
         dls = recipe.loaders(reading.load(source, tok, labelled=kind == "classify"))
-        _check_size(dls)
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
 

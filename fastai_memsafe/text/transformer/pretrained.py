@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['AUTO_CLASSES', 'load_tokenizer', 'load_model', 'load_json']
 
-# %% ../../../nbs/api/text/transformer/pretrained.ipynb #fc47f9c4
+# %% ../../../nbs/api/text/transformer/pretrained.ipynb #235527ef
 import json
 import os
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,12 +45,16 @@ def load_model(name: str | os.PathLike, kind: str, **settings: Any) -> nn.Module
 
 def load_json(name: str, file: str) -> Any:
     "The content of a model's JSON `file`; `None` if the model has none, or is not from a folder or the hub."
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     path = Path(name, file)
     if name and not Path(name).is_dir():
         try:
             path = Path(hf_hub_download(name, file))
+        except errors.LocalEntryNotFoundError:
+            if try_to_load_from_cache(name, file) is None:  # or else the cache knows that there is no such file
+                warnings.warn(f"The hub cannot be reached, so {name} is used without its {file}, if any.", stacklevel=2)
+            return None
         except (errors.EntryNotFoundError, errors.HFValidationError, errors.RepositoryNotFoundError):
             return None
     return json.loads(path.read_bytes()) if name and path.exists() else None
