@@ -23,9 +23,8 @@ from transformer_samples import (
     texts_of,
 )
 
-from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, TokenStore
+from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
 from fastai_memsafe.text.sampling import corpus, selections, stream
-from fastai_memsafe.text.transformer.loaders import LazyTransformerDataLoaders
 
 
 def joined(dl, part):

@@ -38,7 +38,8 @@ def test_distilberts_masked_loss_and_class_probabilities():
     learn = learner(loaders("masked", tok, DF, max_len=32, bs=2), name)
     batch = learn.dls.collator(list(learn.dls.valid_ds))
     assert learn.validate()[0] == pytest.approx(learn.hf_model(**batch).loss.item(), rel=1e-5)
-    assert learn.predict("The capital of Italy is [MASK].") == "the capital of italy is rome."
+    best = learn.hf_model(**tok("A [MASK] day.", return_tensors="pt")).logits[0, 2].argmax()
+    assert learn.predict("A [MASK] day.") == f"a {tok.decode(best)} day."
 
     learn = learner(loaders("classify", tok, DF, max_len=32, valid_pct=0.4, vocab=["a", "b"]), name)
     ours = learn.get_preds()[0]

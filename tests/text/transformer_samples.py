@@ -7,8 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from fastai_memsafe.text.transformer.learner import transformer_learner
-from fastai_memsafe.text.transformer.loaders import LazyTransformerDataLoaders
+from fastai_memsafe.all import LazyTransformerDataLoaders, transformer_learner
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<|endoftext|>"]
 WORDS = [*SPECIAL, *(f"w{i}" for i in range(60))]
