@@ -34,21 +34,17 @@ DEFAULT_RULES = [
     core.replace_maj,
     core.lowercase,
 ]
-# What `fix_html` replaces, in its order, under the rarest character of each
-_HTML = [
-    (sign, old, core.fix_html(old))
-    for sign, old in zip(
-        "#;#;#\\q<\\<@@.",
-        ["#39;", "amp;", "#146;", "nbsp;", "#36;", "\\n", "quot;", "<br />", '\\"', "<unk>", " @.@ ", " @-@ ", "..."],
-        strict=True,
-    )
-]
+_HTML = {  # What `fix_html` replaces, in its order, each with its rarest character
+    **{"#39;": "#", "amp;": ";", "#146;": "#", "nbsp;": ";", "#36;": "#", "\\n": "\\", "quot;": ";"},
+    **{"<br />": "<", '\\"': "\\", "<unk>": "<", " @.@ ": "@", " @-@ ": "@", "...": "."},
+}
+_REPLACEMENTS = [(sign, old, core.fix_html(old)) for old, sign in _HTML.items()]
 _CAPITALS = re.compile(r"(?<!\S)[A-Z][^a-z\s]*+(?!\S)")
 
 
 def _fix_html(text: str) -> str:
     "`fix_html`, but quicker: a search for one character takes a fraction of the time of one for several."
-    for sign, old, new in _HTML:
+    for sign, old, new in _REPLACEMENTS:
         if sign in text:
             text = text.replace(old, new)
     return html.unescape(text)
