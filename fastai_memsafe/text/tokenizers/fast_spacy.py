@@ -11,15 +11,15 @@ import string
 import sys
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastai.text.core import SpacyTokenizer
 
 if TYPE_CHECKING:  # importing spaCy takes a second, and training does not need it
     from spacy.language import Language
 
-# %% ../../../nbs/api/text/tokenizers/fast_spacy.ipynb #dd7f93e4
-def plain_spacy(tok: object) -> "Language | None":
+# %% ../../../nbs/api/text/tokenizers/fast_spacy.ipynb #99791a46
+def plain_spacy(tok: Any) -> "Language | None":
     "The spaCy pipeline inside `tok`, if `tok` is a `SpacyTokenizer` that only splits by rules."
     nlp = getattr(tok.pipe, "__self__", None) if type(tok) is SpacyTokenizer else None
     is_plain = nlp is not None and not nlp.pipe_names and type(nlp.tokenizer).__module__ == "spacy.tokenizer"

@@ -54,7 +54,7 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.encode_special_tokens = _SPLIT in self.settings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         self.backend.encode_special_tokens = _SPLIT in self.settings
 
     @classmethod
@@ -69,7 +69,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def tokenizer(self) -> Tokenizer:  # the name under which fastai looks for it in a pipeline
         return self
 
-    def _pieces(self, texts: Iterable[str]) -> Iterator[list[str]]:
+    def _pieces(self, texts: Iterable[str]) -> Iterator[list[str | None]]:
         return ([self.backend.id_to_token(i) for i in self.backend.encode(text).ids] for text in texts)
 
     def decodes(self, o):  # type: ignore[no-untyped-def]  # fastai would dispatch on an annotation

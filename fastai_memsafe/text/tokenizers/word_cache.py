@@ -165,6 +165,7 @@ class WordCache:
     "The route for `DEFAULT_RULES`, then `splitter`, then `post_rule` on each token."
 
     name = "word cache"
+    is_busy = False
 
     def __init__(self, splitter: SpacySplitter, post_rule: Rule) -> None:
         self.splitter = splitter
