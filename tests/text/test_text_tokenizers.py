@@ -6,12 +6,14 @@ import re
 import string
 import sys
 import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 
 import pytest
 import tokenizers
 from fastai.text.core import SpacyTokenizer, TokenizeWithRules, lowercase
+from fastai.text.data import make_vocab
 from spacy.lang.char_classes import LIST_UNITS
 from text_samples import paragraphs
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
@@ -19,7 +21,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from fastai_memsafe.all import TokenStore
 from fastai_memsafe.text.coder import Coder
-from fastai_memsafe.text.tokenizers import fast_spacy, libraries, word_cache
+from fastai_memsafe.text.tokenizers import fast_spacy, libraries, vocab, word_cache
 from fastai_memsafe.text.tokenizers.encoders import make_encoder
 from fastai_memsafe.text.tokenizers.interface import PROBES, RouteDiffers
 
@@ -207,6 +209,23 @@ def test_text_without_spaces_does_not_pile_up(monkeypatch):
     tracemalloc.stop()
     empty = encoder._fast_route.number.slots.nbytes + encoder._fast_route.table.meet.nbytes
     assert held - empty < 300_000  # the pieces and their tokens come to 750 KB
+
+
+@pytest.mark.parametrize("limit", [{}, {"MAX_WORDS_IN_MEMORY": 20}, {"MAX_CHARACTERS_IN_MEMORY": 50}])
+def test_the_vocabulary_is_fastais_wherever_it_is_counted(tmp_path, monkeypatch, limit):
+    for name, value in limit.items():
+        monkeypatch.setattr(vocab, name, value)
+    rng = random.Random(0)
+    chunks = [Counter(f"w{rng.randrange(200)}" for _ in range(size)) for size in [40, 0, 3, 0] * 10]
+    spilled = []
+
+    def watched():
+        for chunk in chunks:
+            spilled.append((tmp_path / "counts").exists())
+            yield chunk.items()
+
+    assert vocab.count_vocab(watched(), tmp_path / "counts", 2, 60) == make_vocab(sum(chunks, Counter()), 2, 60)
+    assert any(spilled) == bool(limit) and not any(tmp_path.iterdir())
 
 
 def byte_level(split=None, normalizer=None, **options):

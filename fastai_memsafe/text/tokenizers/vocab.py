@@ -9,7 +9,7 @@ __all__ = ['MAX_WORDS_IN_MEMORY', 'MAX_CHARACTERS_IN_MEMORY', 'count_vocab']
 import errno
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -21,15 +21,41 @@ MAX_WORDS_IN_MEMORY = 200_000
 MAX_CHARACTERS_IN_MEMORY = 3_000_000  # In text without spaces, a word is a whole paragraph
 _ADD = "INSERT INTO words VALUES (?, ?) ON CONFLICT (word) DO UPDATE SET count = count + excluded.count"
 _TOP = "SELECT word, count FROM words WHERE count >= ? ORDER BY count DESC, rowid LIMIT ?"
+_Chunk = Iterable[tuple[str, int]]  # Words, with their counts
 
 
 def count_vocab(
-    chunks: Iterable[Iterable[tuple[str, int]]],  # Each chunk's words, with their counts in it
+    chunks: Iterable[_Chunk],
     scratch: Path,  # A file to count in
     min_freq: int,
     max_vocab: int,
 ) -> list[str]:
     "The vocabulary that fastai's `make_vocab` gives for the total counts."
+    chunks = iter(chunks)
+    counts, is_all = _count_some(chunks)
+    if not is_all:
+        counts = _count_on_disk(counts, chunks, scratch, min_freq, max_vocab)
+    return make_vocab(Counter(counts), min_freq, max_vocab)
+
+
+def _count_some(chunks: Iterator[_Chunk]) -> tuple[dict[str, int], bool]:
+    "The counts of as many of `chunks` as fit in memory, and whether those were all."
+    counts: dict[str, int] = {}
+    n_characters = 0
+    for chunk in chunks:
+        n_before = len(counts)
+        for word, count in chunk:
+            counts[word] = counts.get(word, 0) + count
+        n_characters += sum(map(len, islice(reversed(counts), len(counts) - n_before)))
+        if len(counts) > MAX_WORDS_IN_MEMORY or n_characters > MAX_CHARACTERS_IN_MEMORY:
+            return counts, False
+    return counts, True
+
+
+def _count_on_disk(
+    counts: dict[str, int], chunks: Iterator[_Chunk], scratch: Path, min_freq: int, max_vocab: int
+) -> dict[str, int]:
+    "The highest totals of `counts`, which is emptied, and `chunks`."
     scratch.unlink(missing_ok=True)
     try:
         with closing(sqlite3.connect(f"{scratch.absolute().as_uri()}?nolock=1", uri=True)) as table:
@@ -37,22 +63,13 @@ def count_vocab(
                 "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -16000;"
                 "CREATE TABLE words (word TEXT UNIQUE, count INTEGER)"
             )
-            counts: dict[str, int] = {}
-            n_characters = 0
-            for chunk in chunks:
-                n_before = len(counts)
-                for word, count in chunk:
-                    counts[word] = counts.get(word, 0) + count
-                n_characters += sum(map(len, islice(reversed(counts), len(counts) - n_before)))
-                if len(counts) > MAX_WORDS_IN_MEMORY or n_characters > MAX_CHARACTERS_IN_MEMORY:
-                    table.executemany(_ADD, counts.items())
-                    counts.clear()
-                    n_characters = 0
-            table.executemany(_ADD, counts.items())
-            top = Counter(dict(table.execute(_TOP, (min_freq, max_vocab))))
+            while counts:
+                table.executemany(_ADD, counts.items())
+                counts.clear()
+                counts, _ = _count_some(chunks)
+            return dict(table.execute(_TOP, (min_freq, max_vocab)))
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
         raise OSError(code, f"Counting words in {scratch} failed: {error}") from error
     finally:
         scratch.unlink(missing_ok=True)
-    return make_vocab(top, min_freq, max_vocab)
