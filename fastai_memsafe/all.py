@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['TokenStore', 'compute_lens', 'LazyLMDataLoader', 'LazyTextDataLoaders', 'PredBatch', 'Reducer', 'Fold', 'ToDisk',
            'load_preds', 'TopK', 'TopLosses', 'ConfusionCounts', 'ReduceMetrics', 'TorchMetric',
-           'StreamedInterpretation', 'MemoryGuard', 'MemoryBudgetError', 'pack_items', 'ToFiles', 'ToTable',
-           'transformer_learner', 'LazyTransformerDataLoaders']
+           'StreamedInterpretation', 'MemoryGuard', 'MemoryBudgetError', 'pack_items', 'Checkpoints', 'ToFiles',
+           'ToTable', 'transformer_learner', 'LazyTransformerDataLoaders']
 
-# %% ../nbs/api/all.ipynb #774df86c
+# %% ../nbs/api/all.ipynb #1fd0773b
+from .checkpoints.callback import Checkpoints
 from .memory.epoch_end import MemoryBudgetError
 from .memory.guard import MemoryGuard
 from .memory.packing import pack_items
@@ -49,6 +50,7 @@ _all_ = [
     MemoryGuard,
     MemoryBudgetError,
     pack_items,
+    Checkpoints,
     ToFiles,
     ToTable,
     transformer_learner,

@@ -11,14 +11,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from . import runner
 from .base.errors import with_flags
+from .memory import report_command
 from .text import commands as store_commands
 
 # %% ../nbs/api/cli.ipynb #ca21f9b1
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("fastai-memsafe", description="Make and inspect token stores.")
+    parser = argparse.ArgumentParser(
+        "fastai-memsafe", description="Run and diagnose jobs; make and inspect token stores."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    store_commands.add_commands(commands)
+    for part in (runner, report_command, store_commands):
+        part.add_commands(commands)
     return parser
 
 
