@@ -20,6 +20,7 @@ from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 from torch.utils.data import DataLoader as TorchLoader
 
 from ..base.internals import declare_worker, plain_tensors, seed_torch_worker, worker_settings
+from ..base.nests import leaves
 from ..base.ranks import WHOLE, Share
 from .indexed import StockPlan, StockWindowPlan, TorchPlan, epoch_order, has_own
 from .iterables import CountedPlan, IterablePlan, WatchedPlan
@@ -193,7 +194,7 @@ class FastaiAdapter(Adapter):
 
 def _on_cpu(data: object) -> bool:
     with plain_tensors():
-        return type(data) is tuple and all(isinstance(t, torch.Tensor) and t.is_cpu for t in data)
+        return type(data) is tuple and all(isinstance(t, torch.Tensor) and t.is_cpu for t in leaves(data))
 
 # %% ../../nbs/api/loading/adapters.ipynb #fefe918a
 def adapt(dl: Iterable) -> Adapter:

@@ -7,49 +7,37 @@ __all__ = ['COLUMNS', 'MemoryGuard']
 
 # %% ../../nbs/api/memory/guard.ipynb #7b368797
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Generator
 from contextlib import closing
-from functools import partial
+from copy import copy
+from functools import partial, reduce
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from fastai.callback.core import Callback
-from fastai.learner import Recorder
+from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 from matplotlib.figure import Figure
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base.limits import Machine
-from ..base.ranks import WHOLE, current_share
+from ..base.ranks import WHOLE, Share, current_share
 from ..base.sizes import MB, parse_size
-from .epoch_end import face, review_epoch
-from .explain.chart import draw
+from ..checkpoints.stops import StopsFits
+from ..loading.passes import LoaderPass, coming_pass, put_back
+from ..loading.plan import Batch
+from .epoch_end import review_epoch, save_and_raise, stop_predictions
+from .explain.chart import FIGSIZE, Chart, draw
 from .explain.history import History, Pass, Sample, check_log
-from .explain.report import make_report
-from .fit_state import LoaderState, Options, Run
+from .explain.report import make_report, wait_share
+from .fit_state import LoaderState, Options, Run, lowest
+from .leaks.suspects import roots_of
+from .stock_passes import watch_stock_pass
 from .supervisor import Supervisor
-
-# %% ../../nbs/api/memory/guard.ipynb #4de3fad4
-class _StandIn:
-    "Acts as `dl`, except that iterating it gives `batches(dl)`."
-
-    def __init__(self, dl: Any, batches: Callable[[Any], Iterator]) -> None:
-        vars(self).update(_real=dl, _batches=batches)
-
-    def __iter__(self) -> Iterator:
-        return self._batches(self._real)
-
-    def __len__(self) -> int:
-        return len(self._real)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._real, name, value)
 
 # %% ../../nbs/api/memory/guard.ipynb #50593b77
 def _check_options(options: Options) -> None:
@@ -67,7 +55,7 @@ def _check_options(options: Options) -> None:
 COLUMNS = ["peak_mem_mb", "workers", "data_wait_pct"]
 
 
-class MemoryGuard(Callback):
+class MemoryGuard(StopsFits):
     "Keep a fit within its memory, with the fewest workers that keep the model fed."
 
     order = Recorder.order + 5  # After the table's row is made, and before it is shown, logged or tracked
@@ -94,43 +82,57 @@ class MemoryGuard(Callback):
         "The samples of all fits so far. Sizes are in bytes."
         return pd.DataFrame(self._history.samples, columns=Sample._fields)
 
-    def plot(self, figsize: tuple[float, float] = (9, 5.5)) -> Figure:
+    def plot(self, figsize: tuple[float, float] = FIGSIZE) -> Figure:
         "Draw the memory, the guard's decisions, the workers and the data wait over time."
-        return draw(self._history, figsize)
+        if not self._history.samples:
+            raise ValueError("There is nothing to plot yet. Fit with the guard first.")
+        return draw(self._history, plt.figure(figsize=figsize, layout="constrained", FigureClass=Chart))
 
     def report(self) -> str:
         "What limited the last fit and what to do about it, in plain words."
-        return make_report(self._history, Machine().cores)
+        return make_report(self._history, Machine().cores, self._predictions)
+
+    def default_to(self, limit: float | str | None, log: str | os.PathLike) -> None:
+        "For `fastai-memsafe run`: also keep to its `limit`, and also write to its `log`."
+        self._runner_limit = None if limit is None else parse_size(limit)
+        self._runner_log = os.fspath(log)
 
     def __call__(self, event_name: str) -> Any:
         "fastai looks for a missing event in the learner and the model too, which would slow down every batch."
-        return super().__call__(event_name) if hasattr(type(self), event_name) else None
+        acts = hasattr(type(self), event_name) and _guards(self.learn)[0] is self  # for all guards of the learner
+        return super().__call__(event_name) if acts else None
 
     def before_fit(self) -> None:
         if self._predicting():
             return
-        self._run, self._n_cells = None, 0
-        if self.log_file and current_share().rank == 0:
-            self._history.log = Path(self.learn.path) / Path(self.log_file).expanduser()
-            check_log(self._history.log)
+        self._run = self._predictions = None
+        self._n_cells = 0
+        guards = _guards(self.learn)
+        self._history.logs = self._logs(*(log for guard in guards for log in (guard.log_file, guard._runner_log)))
+        for guard in guards:
+            guard._history = self._history
+        _last_guards[self.learn] = twin = copy(guards[-1])
+        vars(twin).update(learn=None, _history=self._history)
         if recorder := getattr(self.learn, "recorder", None):
             names = list(recorder.metric_names)
             at = len(names) - recorder.add_time  # loggers expect the time to come last
             recorder.metric_names = L(names[:at] + COLUMNS + names[at:])
 
     def before_train(self) -> None:
-        self._run = self._run or self._begin_run()
-        self.learn.dl = _StandIn(self.learn.dl, partial(self._guarded, self._run, True))
+        self._run = self._run or self._begin_fit()
+        coming_pass(self.learn).runner = partial(self._guard_fit, self._run, True)
 
     def before_validate(self) -> None:
-        if self._run and not self._predicting():
-            self.learn.dl = _StandIn(self.learn.dl, partial(self._guarded, self._run, False))
+        if self._predicting():
+            coming_pass(self.learn).runner = self._guard_predictions
+        elif self._run:
+            coming_pass(self.learn).runner = partial(self._guard_fit, self._run, False)
 
     def after_train(self) -> None:
-        self._put_back()
+        put_back(self.learn)
 
     def after_validate(self) -> None:
-        self._put_back()
+        put_back(self.learn)
         recorder, passes = getattr(self.learn, "recorder", None), self._epoch_passes()
         if passes and not self._predicting() and recorder and COLUMNS[0] in recorder.metric_names:
             missing = list(recorder.metric_names).index(COLUMNS[0]) - len(recorder.log)  # if validation was cancelled
@@ -141,18 +143,19 @@ class MemoryGuard(Callback):
     def after_epoch(self) -> None:
         if self._predicting():
             return
-        self._put_back()
+        put_back(self.learn)
         if self._n_cells:  # `recorder.values` and `final_record` hold only losses and metrics, as ever
             del self.learn.final_record[-self._n_cells :]
             self._n_cells = 0
         if self._run and (passes := self._epoch_passes()):
-            review_epoch(self.learn, self._run, passes, self._loaders[True])
+            review_epoch(self.learn, self._run, passes, self._loaders.get(True))
 
     def after_fit(self) -> None:
         if self._predicting():
             return
-        self._put_back()
-        self._run, recorder = None, getattr(self.learn, "recorder", None)
+        put_back(self.learn)
+        self._run = None
+        recorder = getattr(self.learn, "recorder", None)
         if recorder and COLUMNS[0] in recorder.metric_names:  # the names are to fit `recorder.values` again
             at = list(recorder.metric_names).index(COLUMNS[0])
             for row in (recorder.metric_names, getattr(recorder, "log", [])):
@@ -167,8 +170,12 @@ class MemoryGuard(Callback):
         self.__dict__.update(state, options=Options(**state["options"]))
 
     def _forget(self) -> None:
-        self._history, self._fits, self._n_cells = History(), 0, 0
+        self._history = History()
+        self._predictions: History | None = None  # Of the last streamed pass since the last fit began
+        self._fits = self._n_cells = 0
         self._run = None
+        self._runner_limit: int | None = None
+        self._runner_log: str | None = None
         self._loaders: dict[bool, LoaderState] = {}  # By whether they are for training
 
     def _predicting(self) -> bool:
@@ -179,29 +186,83 @@ class MemoryGuard(Callback):
         now = self._run and (self._run.number, self.learn.epoch)
         return [done for done in list(self._history.passes)[-2:] if (done.last.fit, done.last.epoch) == now]
 
-    def _put_back(self) -> None:
-        if isinstance(dl := vars(self.learn).get("dl"), _StandIn):
-            self.learn.dl = dl._real
+    def _logs(self, *names: str | None) -> list[Path]:
+        paths = {Path(self.learn.path, Path(name).expanduser()).absolute() for name in names if name}
+        if current_share().rank > 0:
+            return []
+        for path in paths:
+            check_log(path)
+        return sorted(paths)
 
-    def _begin_run(self) -> Run:
-        model = self.learn.model
-        together = isinstance(model, DistributedDataParallel) or hasattr(self.learn, "distributed_trainer")
-        device = next((p.device for p in model.parameters()), torch.device("cpu"))
-        self._fits, self._history.hoards = self._fits + 1, []
-        return Run(self._fits - 1, self.options, self._history, current_share() if together else WHOLE, device)
+    def _settings(self) -> tuple[Options, int | None]:
+        "The options of all the learner's guards, and the runner's limit."
+        guards = _guards(self.learn)
+        options = reduce(Options.merged, (guard.options for guard in guards))
+        return options, lowest(*(guard._runner_limit for guard in guards))
 
-    def _guarded(self, run: Run, training: bool, dl: Any) -> Iterator:
-        self._put_back()
-        state = self._loaders[training] = run.state_of(dl, self._loaders.get(training))
-        with closing(Supervisor(dl, run, state, self.learn.epoch, training).batches()) as batches:
+    def _new_run(self, number: int, history: History, share: Share, predicting: bool = False) -> Run:
+        options, runner_limit = self._settings()
+        device = next((p.device for p in self.learn.model.parameters()), torch.device("cpu"))
+        roots = partial(roots_of, self.learn, *_guards(self.learn))
+        return Run(number, options, history, share, device, roots, runner_limit, predicting)
+
+    def _begin_fit(self) -> Run:
+        together = isinstance(self.learn.model, DistributedDataParallel) or hasattr(self.learn, "distributed_trainer")
+        self._fits += 1
+        self._history.findings = {}
+        self._history.advised = None
+        return self._new_run(self._fits - 1, self._history, current_share() if together else WHOLE)
+
+    def _guard_fit(self, run: Run, training: bool, current: LoaderPass) -> Generator[Batch, None, None]:
+        state = self._loaders[training] = run.state_of(current.dl, self._loaders.get(training))
+        with closing(Supervisor(current, run, state, self.learn.epoch, training).batches()) as batches:
             for batch in batches:
                 if grave := run.poll():
-                    face(self.learn, run, grave)
+                    save_and_raise(self.learn, run, grave)
                 yield batch
         while grave := run.poll(finished=True):
-            face(self.learn, run, grave)
+            save_and_raise(self.learn, run, grave)
+
+    def _guard_predictions(self, current: LoaderPass) -> Generator[Batch, None, None]:
+        if current.opener is None:  # as in fastai's own `validate` and `get_preds`
+            options, runner_limit = self._settings()
+            yield from watch_stock_pass(self.learn, lowest(options.limit, runner_limit), current)
+            return
+        history, guards = History(), _guards(self.learn)
+        history.logs = [] if self._run else self._logs(*(guard._runner_log for guard in guards))
+        for guard in guards:
+            guard._predictions = history
+        run = self._new_run(0, history, WHOLE, predicting=True)
+        with closing(Supervisor(current, run, run.state_of(current.dl, None), 0, False).batches()) as batches:
+            for batch in batches:
+                for note in run.poll():
+                    stop_predictions(run, note)
+                yield batch
+        for note in run.poll():
+            stop_predictions(run, note)
+
+
+def _guards(learn: Learner) -> list[MemoryGuard]:
+    return [cb for cb in vars(learn).get("cbs", ()) if isinstance(cb, MemoryGuard)]
 
 
 def _table_cells(passes: list[Pass]) -> list[int]:
-    waited, seconds = sum(done.waited for done in passes), sum(done.seconds for done in passes)
-    return [round(max(done.peak.mem for done in passes) / MB), passes[0].last.workers, round(100 * waited / seconds)]
+    peak = max(done.peak.mem for done in passes)
+    return [round(peak / MB), passes[0].last.workers, round(100 * wait_share(passes))]
+
+# %% ../../nbs/api/memory/guard.ipynb #a2d09ecf
+_last_guards: WeakKeyDictionary[Learner, MemoryGuard] = WeakKeyDictionary()
+
+
+def _get_guard(learn: Learner) -> MemoryGuard:
+    for guard in (vars(learn).get("memory_guard"), *_guards(learn), _last_guards.get(learn)):
+        if guard is not None:
+            return guard
+    raise AttributeError("memory_guard")
+
+
+Learner.memory_guard = property(
+    _get_guard,
+    lambda learn, guard: vars(learn).update(memory_guard=guard),
+    lambda learn: vars(learn).pop("memory_guard", None),
+)

@@ -34,16 +34,20 @@ def gpu_bytes(device: torch.device) -> int:
 class Tally:
     "Measures a pass of `run`."
 
-    def __init__(self, run: Run, epoch: int, training: bool) -> None:
-        self.run, self.epoch, self.training = run, epoch, training
-        self.workers, self.batches = 0, 0
+    def __init__(self, run: Run, epoch: int, training: bool, stats: Stats, batches: int = 0) -> None:
+        self.run, self.epoch, self.training, self.stats = run, epoch, training, stats
+        self.batches = batches  # With those that an earlier run of the job did
+        self.workers = 0
         self.per_worker = 0.0  # The most that a worker added
-        self._began, self._queued, self._waited = time.perf_counter(), queued_time(), 0.0
+        self._first_batch = batches
+        self._began = time.perf_counter()
+        self._queued = queued_time()
         self._waiting_since: float | None = None
-        self._last_batch: float | None = None  # When it arrived, if the workers have not changed since
-        self._steady_batches, self._steady_seconds, self._steady_wait = 0, 0.0, 0.0
+        self._last_batch: float | None = None  # When it arrived, if the guard has not stepped in since
+        self._steady_batches = 0
+        self._steady_seconds = self._steady_wait = 0.0
         reading = run.probe.read()
-        self.first_budget = run.machine.budget(reading.main + reading.workers, run.options.limit)
+        self.first_budget = run.budget(reading)
         self.first = self.last = self.peak = self._recorded = self._sample(reading, self.first_budget)
         self._new_peak: Sample | None = None  # One that is not recorded yet
         self.main_peak = self.first.mem  # With any child processes that are not workers
@@ -53,7 +57,7 @@ class Tally:
     def read(self) -> tuple[Reading, Budget]:
         "Take a reading and record it."
         reading = self.run.probe.read()
-        budget = self.run.machine.budget(reading.main + reading.workers, self.run.options.limit)
+        budget = self.run.budget(reading)
         sample = self.last = self._sample(reading, budget)
         self.main_peak = max(self.main_peak, sample.main_mem + self.first.worker_mem)
         if self.workers:
@@ -79,41 +83,40 @@ class Tally:
     def started(self, workers: int) -> None:
         self.workers, self._last_batch = workers, None
 
+    def interrupt(self) -> None:
+        "Leave the present batch out of the timing, since the guard has held it up."
+        self._last_batch = None
+
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        "Time the guard's own work, which the model waits for too."
+    def fetching(self) -> Iterator[None]:
+        "Time the taking of one batch."
+        before = self.stats.waited - self.stats.receiving
         self._waiting_since = time.perf_counter()
         try:
             yield
         finally:
-            self._waited, self._waiting_since = self._waited + self.waiting_for(), None
-
-    @contextmanager
-    def fetching(self, stats: Stats) -> Iterator[None]:
-        "Time the taking of one batch from the epoch that has these `stats`."
-        self._waiting_since, before, receiving = time.perf_counter(), stats.waited, stats.receiving
-        try:
-            yield
-        finally:
-            self._waited, self._waiting_since = self._waited + stats.waited - before, None
-        now, self.batches = time.perf_counter(), self.batches + 1
-        if self._last_batch and self.batches > 2:
+            self._waiting_since = None
+        now = time.perf_counter()
+        self.batches += 1
+        if self._last_batch and self.batches > self._first_batch + 2:
             self._steady_batches += 1
             self._steady_seconds += now - self._last_batch
-            self._steady_wait += max(0, stats.waited - before - (stats.receiving - receiving))
+            self._steady_wait += max(0, self.stats.waited - self.stats.receiving - before)
         self._last_batch = now
 
-    def finish(self, stats: Stats, trial: Timed | None, loose_items: int) -> Pass:
+    def finish(self, trial: Timed | None = None, loose_items: int = 0, spawned: bool = False) -> Pass:
         "Record the pass."
-        last, seconds = self.here(), time.perf_counter() - self._began
-        done = Pass(self.peak, last, self.main_peak, seconds, self._waited, self._timing(stats, trial), loose_items)
+        last = self.here()
+        times = time.perf_counter() - self._began, self.stats.waited
+        done = Pass(self.peak, last, self.main_peak, *times, self._timing(trial), loose_items, spawned)
         self._record(last)
         self.run.history.passes.append(done)
         return done
 
-    def _timing(self, stats: Stats, trial: Timed | None) -> Timing | None:
+    def _timing(self, trial: Timed | None) -> Timing | None:
         if not self._steady_batches:
             return None
+        stats = self.stats
         period, wait = self._steady_seconds / self._steady_batches, self._steady_wait / self._steady_batches
         if stats.n_timed:
             load, load_cpu = stats.load / stats.n_timed, stats.load_cpu / stats.n_timed
@@ -121,8 +124,10 @@ class Tally:
             load, load_cpu = trial.seconds, trial.cpu_seconds
         else:  # the most that it can have been
             load = load_cpu = self.workers * period or wait
-        step, crowding = max(period - wait, 1e-6), (queued_time() - self._queued) / (time.perf_counter() - self._began)
-        return Timing(self.batches, self.workers, load, load_cpu, step, wait, crowding * step)
+        step = max(period - wait, 1e-6)
+        crowding = (queued_time() - self._queued) / (time.perf_counter() - self._began)
+        batches = self.batches - self._first_batch
+        return Timing(batches, self.workers, load, load_cpu, step, wait, crowding * step, stats.slowest)
 
     def _record(self, sample: Sample) -> None:
         if self._new_peak and self._new_peak is not sample:
@@ -131,7 +136,7 @@ class Tally:
         self.run.history.add(sample)
 
     def _wait_share(self) -> float:
-        return round(min((self._waited + self.waiting_for()) / (time.perf_counter() - self._began), 1), 3)
+        return round(min((self.stats.waited + self.waiting_for()) / (time.perf_counter() - self._began), 1), 3)
 
     def _sample(self, reading: Reading, budget: Budget) -> Sample:
         return Sample(

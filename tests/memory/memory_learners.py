@@ -124,3 +124,7 @@ def write_tree(root, files):
 
 def notes(learn, *kinds):
     return [note.text for note in learn.memory_guard._history.notes if note.kind in kinds]
+
+
+def report_of(learn):
+    return " ".join(learn.memory_guard.report().split())

@@ -1,8 +1,10 @@
 """A healthy fit under the guard is stock fastai's fit, with three more columns."""
 
+import gc
 import multiprocessing
 import pickle
 import threading
+import weakref
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -88,7 +90,7 @@ def test_lr_find_gives_the_same_suggestion(tmp_path):
     assert found[0] == found[1]
 
 
-def test_outside_a_fit_the_guard_is_inert(tmp_path):
+def test_outside_a_fit_the_guard_changes_nothing(tmp_path):
     learn = make_learner(tmp_path, cbs=[MemoryGuard("1MB", min_workers=2, log="log.csv")], metrics=mae)
     stock = make_learner(tmp_path, metrics=mae)
     assert list(learn.validate()) == list(stock.validate())
@@ -109,6 +111,29 @@ def test_predictions_inside_a_fit_are_left_alone(tmp_path):
     learn = make_learner(tmp_path, cbs=[MemoryGuard(), Predict()])
     learn.fit(2)
     assert [done.last.training for done in learn.memory_guard._history.passes] == [True, False] * 2
+
+
+def test_the_guard_of_one_fit_leaves_its_report_and_nothing_in_the_learner(tmp_path):
+    learn = make_learner(tmp_path)
+    assert not hasattr(learn, "memory_guard")
+    learn.fit(1, cbs=MemoryGuard())
+    assert learn.memory_guard.report().startswith("Peak memory")
+    learn.remove_cb(learn.seen).export()
+    assert b"fastai_memsafe" not in (tmp_path / "export.pkl").read_bytes()
+    alive = weakref.ref(learn)
+    del learn
+    gc.collect()
+    assert alive() is None
+
+
+def test_two_guards_are_one(tmp_path):
+    first, second = MemoryGuard("3GB", log="log.csv"), MemoryGuard("4GB", min_workers=1)
+    learn = make_learner(tmp_path, cbs=[first, CSVLogger()])
+    learn.fit(1, cbs=second)
+    assert list(learn.csv_logger.read_log()) == ["epoch", "train_loss", "valid_loss", *COLUMNS, "time"]
+    assert learn.memory_guard is first and first.report() == second.report()
+    log = pd.read_csv(tmp_path / "log.csv")
+    assert log.limit.max() <= 3 * 2**30 and log.workers.max() == 1
 
 
 def test_an_export_carries_only_the_settings(tmp_path):
@@ -196,7 +221,9 @@ def test_the_plot_shows_the_history(tmp_path):
     labels = [text.get_text() for text in memory.get_legend().get_texts()]
     assert labels[:2] == ["main process", "workers"] and labels[2].startswith("limit") and "workers tuned" in labels
     assert pd.Series(workers.lines[0].get_ydata()).max() >= 1
-    assert wait.get_ylabel() == "data wait"
+    assert wait.get_ylabel() == "data wait" and "new fit" not in labels
+    learn.fit(1)
+    assert "new fit" in [text.get_text() for text in learn.memory_guard.plot().axes[0].get_legend().get_texts()]
 
 
 @pytest.mark.parametrize(

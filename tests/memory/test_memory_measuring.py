@@ -1,12 +1,15 @@
 """Limits and readings, on made-up /proc and cgroup trees and on real processes."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
+import struct
 import sys
 import time
 from functools import partial
 from itertools import count, repeat
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +19,7 @@ from memory_learners import ballast, write_tree
 from fastai_memsafe.base.limits import Limit, Machine
 from fastai_memsafe.base.sizes import GB, KB, MB
 from fastai_memsafe.base.workers import Worker, end_workers
-from fastai_memsafe.memory.measure.processes import LinuxProbe, Probe, Reading, make_probe
+from fastai_memsafe.memory.measure.processes import LinuxProbe, MacProbe, Probe, Reading, make_probe
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 HOST = {"proc/meminfo": f"MemTotal: {64 * GB // KB} kB\nMemAvailable: {40 * GB // KB} kB\n"}
@@ -191,6 +194,48 @@ def test_real_copying_and_queued_batches_are_seen():
     end_workers([worker])
     assert after.copied - before.copied > 70 * MB
     assert after.queued - before.queued == 20 * MB
+
+
+@linux
+def test_the_workers_of_a_forked_job_are_seen():
+    def job():
+        worker = serve(lambda: map(len, repeat(ballast(100))))
+        seen.value = make_probe().read().workers
+        end_workers([worker])
+
+    fork = multiprocessing.get_context("fork")
+    seen = fork.Value("q")
+    process = fork.Process(target=job)
+    process.start()
+    process.join()
+    assert 100 * MB < seen.value < 140 * MB
+
+
+def test_a_worker_that_was_not_forked_copies_nothing(tmp_path):
+    commands = {"1/cmdline": "python train.py", "2/cmdline": "python -c from multiprocessing.spawn import spawn_main"}
+    probe = LinuxProbe(1, write_tree(tmp_path, process(1, 900, 900, "2") | process(2, 300, 300) | commands))
+    assert probe.read() == Reading(900 * MB, workers=300 * MB)
+
+
+@linux
+def test_where_every_page_is_called_private_a_worker_counts_with_its_growth(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "memory_full_info", lambda p: SimpleNamespace(uss=p.memory_info().rss))
+    probe, kept = Probe(os.getpid()), []
+    before, worker = probe.read(), Worker(lambda _: kept.append(ballast(100)))
+    probe.counters([worker.pid])
+    worker.send()
+    worker.receive()
+    added = probe.read().workers - before.workers
+    end_workers([worker])
+    assert 100 * MB < added < 160 * MB
+
+
+def test_macos_is_asked_for_the_footprint(monkeypatch):
+    def proc_pid_rusage(pid, version, usage):
+        ctypes.memmove(usage, struct.pack("16x10Q", *range(10)), 96)  # `ri_phys_footprint` is the eighth number
+
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    assert MacProbe(os.getpid()).read().main == 7
 
 
 @linux

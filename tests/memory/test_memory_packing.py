@@ -13,6 +13,7 @@ import pytest
 import torch
 from fastai.vision.all import (
     DataLoaders,
+    Datasets,
     ImageDataLoaders,
     L,
     Learner,
@@ -145,6 +146,22 @@ def test_items_that_can_change_are_left_alone_with_a_warning():
     original = dl.dataset
     with pytest.warns(UserWarning, match="left as they are"):
         assert pack_items(dl).dataset is original
+
+
+def test_columns_of_arrays_and_lists_are_packed():
+    columns = {"x": [np.full(3, i, np.float32) for i in range(8)], "y": [[i, i + 1] for i in range(8)]}
+    frame = pd.DataFrame(columns | {"words": [L("a", str(i)) for i in range(8)]})
+    dl = TfmdDL(Datasets(frame, [[lambda row: row.x], [lambda row: torch.tensor(row.y)]]), bs=4, num_workers=0)
+    before = [[part.tolist() for part in batch] for batch in dl]
+    items = pack_items(dl).dataset.items
+    assert [[part.tolist() for part in batch] for batch in dl] == before
+    assert set(map(str, items.dtypes)) == {"packed"} and list(map(type, items.iloc[5])) == [np.ndarray, list, L]
+
+
+def test_a_column_of_large_arrays_is_not_held_twice():
+    dl = TfmdDL(Datasets(pd.DataFrame({"x": [np.ones(9000), np.ones(9001)]}), [[lambda row: row.x]]), bs=1)
+    with pytest.warns(UserWarning, match="up to 16 KB"):
+        assert pack_items(dl).dataset.items.x.dtype == object
 
 
 def test_something_that_is_no_loader_is_refused():

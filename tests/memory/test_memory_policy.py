@@ -1,5 +1,7 @@
 """The guard's decisions, on simulated loaders and without processes."""
 
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ from fastai_memsafe.memory.policy import (
     Bounds,
     Cost,
     Timing,
+    alarm_level,
     before_pass,
     for_speed,
     under_pressure,
@@ -69,6 +72,42 @@ def test_a_model_that_queued_for_a_core_is_not_taken_for_slow():
     timing = Timing(100, 16, load=0.05, load_cpu=0.05, step=0.08, wait=0)
     assert for_speed(16, Bounds(0, 16), timing, 4).workers == 1
     assert for_speed(16, Bounds(0, 16), timing._replace(crowded=0.06), 4).workers == 3
+
+
+def test_workers_that_cover_a_slow_batch_are_kept():
+    steady = Timing(90, 8, load=0.034, load_cpu=0.001, step=0.04, wait=0, slowest=0.04)
+    assert for_speed(8, Bounds(0, 8), steady, 2).workers == 1
+    assert for_speed(8, Bounds(0, 8), steady._replace(slowest=0.5), 2).workers == 7
+
+
+def counts_over_epochs(timing_of, workers, bounds, cost, main=GB, budget=ROOMY):
+    counts, timing = [], None
+    for _ in range(6):
+        decision = choose(workers, cost, main, budget, timing, bounds)
+        bounds.record(decision, workers, timing)
+        counts.append(workers := decision.workers)
+        timing = timing_of(workers)
+    return counts
+
+
+def test_a_change_that_made_the_epoch_slower_is_undone_for_good():
+    def bursty(workers):
+        return Timing(90, workers, load=0.02, load_cpu=0.001, step=0.04, wait=0.003 * (workers < 8))
+
+    def crowded(workers):
+        return Timing(90, workers, load=0.04 * workers, load_cpu=0.001, step=0.01, wait=0.02 * workers)
+
+    assert counts_over_epochs(bursty, 8, Bounds(0, 8), Cost()) == [8, 1, 8, 8, 8, 8]
+    assert counts_over_epochs(crowded, 1, Bounds(0, 8), Cost()) == [1, 4, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("load, expected", [(0.04, 4), (0.001, 1)])
+def test_just_under_the_limit_the_workers_come_back_if_they_are_needed(load, expected):
+    timing_of = partial(simulate, load=load, computing=0.05, step=0.01, cores=64)
+    bounds = Bounds(0, 4, may_close=True)
+    counts = counts_over_epochs(timing_of, 4, bounds, Cost(100 * MB), 9 * GB, Budget(LIMIT))
+    assert counts == [1] + 5 * [expected]
+    assert 9 * GB + expected * 100 * MB < alarm_level(expected, bounds, LIMIT) < LIMIT.size
 
 
 def test_a_few_batches_change_nothing():

@@ -4,8 +4,8 @@ import faulthandler
 import gc
 import multiprocessing
 import os
-import resource
 import signal
+import sys
 import time
 from functools import partial
 
@@ -28,9 +28,13 @@ from memory_learners import (
 
 from fastai_memsafe.base.limits import Machine
 from fastai_memsafe.base.sizes import GB, MB
+from fastai_memsafe.checkpoints.callback import Checkpoints
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.measure.processes import make_probe
+
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and /proc")
 
 
 class Slow(Callback):
@@ -142,6 +146,8 @@ def test_an_item_that_always_crashes_its_worker_is_an_error(tmp_path):
 
 def small_shm():
     "Makes shared memory fail in this worker, as a full /dev/shm does, by capping the size of its files."
+    import resource
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
 
@@ -179,9 +185,38 @@ def test_a_worker_that_hangs_is_named_and_replaced(tmp_path, capsys):
             (tmp_path / "hung").touch()
             time.sleep(1000)
 
-    fit_both(tmp_path, InWorker(30, hang_once), 1, MemoryGuard(stall_after=1), n=48, shuffle=False)
-    said = capsys.readouterr().out
-    assert "while loading item 30 of batch 7" in said and "in hang_once" in said
+    learn = fit_both(tmp_path, InWorker(30, hang_once), 1, MemoryGuard(stall_after=1), n=48, shuffle=False)
+    for said in (capsys.readouterr().out, learn.memory_guard.report()):
+        assert "while loading item 30 of batch 7" in said and "in hang_once" in said
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_item_that_sets_off_the_alarm_never_moves_into_the_main_process(tmp_path, workers):
+    main = os.getpid()
+
+    def huge(i):
+        if i == 40:
+            assert os.getpid() != main
+            _kept = ballast(250)
+            time.sleep(60)  # until the guard ends this worker
+
+    learn = make_learner(tmp_path, Numbers(64, huge), workers, [MemoryGuard(limit_with_room(150))], shuffle=False)
+    with pytest.raises(MemoryBudgetError, match="was loading item 40") as caught:
+        learn.fit(1)
+    assert caught.value.checkpoint.exists() and len(learn.seen.batches) <= 10
+
+
+def test_a_peak_that_comes_back_in_every_step_is_put_up_with(tmp_path):
+    def spike(self):
+        _kept = ballast(size / MB)
+        time.sleep(0.03)
+
+    make_learner(tmp_path).fit(1)  # a process's first fit grows it, too
+    floor, size = limit_with_room(0) * 0.9, 200 * MB
+    guard = MemoryGuard(int((floor + size) / 0.96))
+    learn = make_learner(tmp_path, Numbers(80), cbs=[guard, Callback(after_step=spike)])
+    learn.fit(1)
+    assert len(notes(learn, "freed")) <= 4
 
 
 def test_the_loaders_time_out_still_applies(tmp_path):
@@ -193,13 +228,24 @@ def test_the_loaders_time_out_still_applies(tmp_path):
 def test_a_limit_that_cannot_be_held_ends_with_a_checkpoint(tmp_path):
     limit = limit_with_room(100)
     learn = make_learner(tmp_path, Numbers(800), 2, [MemoryGuard(limit), Leak(5)])
-    with pytest.raises(MemoryBudgetError, match=r"(?s)main process went from.*`leak` keeps.*start_epoch=0") as caught:
+    with pytest.raises(MemoryBudgetError, match=r"(?s)main process went from.*`learn.leak.kept`") as caught:
         learn.fit(1)
     assert learn.dls.train.fake_l.num_workers == 0
-    assert list((tmp_path / "models").iterdir()) == [caught.value.checkpoint]
+    assert caught.value.checkpoint == tmp_path / "models/memory_guard.pth"
     resumed = make_learner(tmp_path).load("memory_guard")
     assert all(map(torch.equal, resumed.model.parameters(), learn.model.parameters()))
     assert resumed.opt.state_dict()["state"][0]["step"] == len(learn.seen.batches)
+
+
+def test_a_stopped_fit_carries_on_as_its_message_says(tmp_path):
+    stock = make_learner(tmp_path, Numbers(160))
+    stock.fit_one_cycle(2)
+    with pytest.raises(MemoryBudgetError, match=r"add `Checkpoints\('models/memory_guard'\)`") as caught:
+        make_learner(tmp_path, Numbers(160), cbs=[MemoryGuard(limit_with_room(10)), Leak(4)]).fit_one_cycle(2)
+    learn = make_learner(tmp_path, Numbers(160), cbs=[MemoryGuard(), Checkpoints("models/memory_guard")])
+    learn.fit_one_cycle(2)
+    assert all(map(torch.equal, learn.model.parameters(), stock.model.parameters()))
+    assert "start_epoch" not in str(caught.value) and 0 < len(learn.seen.batches) < 80
 
 
 def test_a_checkpoint_that_cannot_be_saved_is_not_claimed(tmp_path):

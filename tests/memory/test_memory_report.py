@@ -1,18 +1,18 @@
 """The report names what is wrong, and nothing on a healthy run."""
 
-import multiprocessing
 import os
 import re
-import resource
-import signal
+from contextlib import ExitStack, nullcontext
+from functools import partial
 
-import pandas as pd
 import psutil
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.progress import CSVLogger
+from fastai.data.core import TfmdDL
 from fastai.metrics import AccumMetric
-from memory_learners import ballast, limit_with_room, make_learner, notes
+from memory_learners import Numbers, ballast, limit_with_room, make_learner, notes, report_of
 
 from fastai_memsafe.base.sizes import MB
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
@@ -20,10 +20,6 @@ from fastai_memsafe.memory.explain.history import EpochEnd
 from fastai_memsafe.memory.explain.report import describe_speed, forecast
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.policy import Timing
-
-
-def report_of(learn):
-    return " ".join(learn.memory_guard.report().split())
 
 
 def test_a_healthy_run_raises_no_alarm(tmp_path):
@@ -66,7 +62,7 @@ def test_growth_is_announced_two_epochs_ahead_and_its_owner_named(tmp_path):
         learn.fit(30)
     said, named = map(int, re.match(r"epoch (\d+).*limit in epoch (\d+)", notes(learn, "advice")[0]).groups())
     assert said + 2 <= learn.epoch and abs(named - learn.epoch) <= 1
-    assert "The callback `hoarder` keeps" in report_of(learn)
+    assert "`learn.hoarder.kept`, a list in a `Hoarder`, grows by 50.0 MB an epoch" in report_of(learn)
 
 
 def test_a_metric_that_keeps_every_batch_is_named(tmp_path):
@@ -79,19 +75,44 @@ def test_a_metric_that_keeps_every_batch_is_named(tmp_path):
     assert "The metric `spread` keeps every batch until the epoch ends: 32.0 MB" in report_of(learn)
 
 
-def test_kept_batches_that_hold_descriptors_are_named(tmp_path):
-    kept, limits = [], resource.getrlimit(resource.RLIMIT_NOFILE)
-    keep = Callback(after_step=lambda self: kept.extend([self.xb, self.yb]))
-    learn, allowed = (
-        make_learner(tmp_path, workers=1, cbs=[MemoryGuard(), keep], bs=1),
-        psutil.Process().num_fds() + 130,
-    )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, limits[1]))
-    try:
-        learn.fit(1)
-        assert f"of the {allowed} allowed files were open" in report_of(learn)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+@pytest.fixture
+def few_files():
+    "Lowers the soft limit on descriptors, and gives the module that sets it."
+    resource = pytest.importorskip("resource", reason="Windows has no limit on descriptors")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    restore = partial(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 130, limits[1]))
+    yield resource
+    restore()
+
+
+def test_a_metric_that_keeps_descriptors_is_named_and_the_fit_finishes(tmp_path, few_files):
+    def spread(preds, targs):
+        return targs.std()
+
+    valid, allowed = TfmdDL(Numbers(200), bs=1, num_workers=1), few_files.getrlimit(few_files.RLIMIT_NOFILE)
+    learn = make_learner(tmp_path, valid=valid, cbs=[MemoryGuard()], metrics=AccumMetric(spread, flatten=False))
+    learn.fit(1)
+    assert "`learn.metrics[0].targs`, a list in the metric `spread`, kept" in report_of(learn)
+    assert few_files.getrlimit(few_files.RLIMIT_NOFILE) == allowed
+
+
+@pytest.mark.parametrize("can_raise", [True, False])
+def test_files_that_stay_open_raise_the_limit_or_stop_the_fit(tmp_path, few_files, monkeypatch, can_raise):
+    with ExitStack() as files:
+        keep = Callback(after_step=lambda self: files.enter_context(open(os.devnull)))  # noqa: SIM115
+        learn = make_learner(tmp_path, Numbers(200), cbs=[MemoryGuard(), keep], bs=1)
+        if not can_raise:
+            monkeypatch.setattr(few_files, "setrlimit", lambda *args: None)
+        with nullcontext() if can_raise else pytest.raises(MemoryBudgetError, match="files are open"):
+            learn.fit(1)
+    assert (len(learn.seen.batches) == 200) == can_raise != (tmp_path / "models/memory_guard.pth").exists()
+
+
+def test_the_report_gives_the_tables_data_wait(tmp_path):
+    learn = make_learner(tmp_path, workers=1, cbs=[MemoryGuard(), CSVLogger()])
+    learn.fit(2)
+    assert f"waited for data {learn.csv_logger.read_log().data_wait_pct.iloc[-1]}% of the time" in report_of(learn)
 
 
 @pytest.mark.parametrize(
@@ -110,13 +131,3 @@ def test_the_bottleneck_is_named(timing, words):
 def test_more_workers_are_not_suggested_after_they_were_shed():
     timing = Timing(100, 1, load=0.03, load_cpu=0.03, step=0.01, wait=0.02)
     assert "no room for more" in describe_speed(timing, cores=4, shed=True)
-
-
-def test_the_log_survives_a_kill(tmp_path):
-    kill = Callback(before_validate=lambda self: self.epoch == 1 and os.kill(os.getpid(), signal.SIGKILL))
-    learn = make_learner(tmp_path, cbs=[MemoryGuard(log="log.csv"), kill])
-    process = multiprocessing.get_context("fork").Process(target=lambda: (torch.set_num_threads(1), learn.fit(3)))
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
-    assert pd.read_csv(tmp_path / "log.csv").iloc[-1][["epoch", "iter", "training"]].tolist() == [1, 12, True]

@@ -226,9 +226,9 @@ def _beyond(main: dict[str, int], children: Iterable[dict[str, int]]) -> int:
     return sum(max(_private(child), _pss(child) - shared) for child in children)
 
 
-def make_probe(proc: Path = Path("/proc")) -> Probe:
-    "The best probe that this system offers for the current process."
-    pid = os.getpid()
+def make_probe(proc: Path = Path("/proc"), pid: int | None = None) -> Probe:
+    "The best probe that this system offers for the process `pid`, by default the current one."
+    pid = pid or os.getpid()
     if _has_split_pss(proc):
         return LinuxProbe(pid, proc)
     return MacProbe(pid) if sys.platform == "darwin" else Probe(pid)

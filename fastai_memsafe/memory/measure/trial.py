@@ -21,10 +21,11 @@ class Trial:
         self.plan, self.seed = plan, seed
 
     def __call__(self, task: object) -> Timed | None:
-        return timed_next(self._sizes, running_time)
+        return timed_next(self.sizes, running_time)
 
     @cached_property
-    def _sizes(self) -> Iterator[int]:
+    def sizes(self) -> Iterator[int]:
+        "Loads each batch in turn, and gives its bytes."
         loader = adapt(self.plan.dl)
         loader.prepare_worker(0, 1, self.seed)  # datasets often open their files or caches only in a worker
         loader.confine()
