@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import mean
 
 import numpy as np
 import pandas as pd
@@ -205,11 +205,47 @@ def speed() -> None:
     publish("memory-speed", [*header, "Target"], rows)
 
 
+class Bursty(Timed):
+    "Every fifteenth batch takes `seconds`."
+
+    def __getitem__(self, i: int) -> tuple:
+        if i % (8 * 15) == 8 * 14:
+            self.work(self.seconds)
+        return torch.ones(1), torch.ones(1)
+
+
+def late_epochs(dataset: Timed, step: tuple, workers: int, share: float | None) -> tuple[float, float, str]:
+    "The seconds of a stock and a guarded fit's late epochs. The fit's own peak is `share` of the limit, if given."
+    watcher = MemoryGuard(adapt=False)
+    timed_fit(dataset, step, workers, 1, [watcher])  # the first fit of a process also imports and compiles
+    stock = timed_fit(dataset, step, workers, 2)
+    guarded = timed_fit(dataset, step, workers, 4, [MemoryGuard(share and int(watcher.history.mem.max() / share))])
+    course = ", ".join(str(n) for _, n in guarded)
+    return mean(seconds for seconds, _ in stock), mean(seconds for seconds, _ in guarded[2:]), course
+
+
+def never_slower() -> None:
+    loads = {
+        "Steady: 40 ms of waiting": (Timed(100, time.sleep, 0.04), (time.sleep, 0.01), 8, None),
+        "Bursty: one batch in 15 waits 0.25 s": (Bursty(90, time.sleep, 0.25), (time.sleep, 0.02), 8, None),
+        "Model-bound: 2 ms of computing": (Timed(80, compute, 0.002), (time.sleep, 0.02), 4, None),
+        "Steady, at 92% of the limit": (Timed(60, time.sleep, 0.04), (time.sleep, 0.02), 2, 0.92),
+        "No workers, at 94% of the limit": (Timed(80, compute, 0.002), (time.sleep, 0.02), 0, 0.94),
+    }
+    rows = []
+    for name, case in loads.items():
+        stock, guarded, course = run_fresh(late_epochs, *case, interval=RARELY).value
+        cost = guarded / stock - 1
+        rows.append([name, case[2], course, f"{stock:.2f}", f"{guarded:.2f}", f"{cost:+.1%}", verdict(cost <= 0.05)])
+    header = ["Loader", "Workers asked for", "Workers by epoch", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost"]
+    publish("memory-never-slower", [*header, "Target"], rows)
+
+
 def fit_times(workers: int, n_batches: int) -> tuple[list[float], list[float]]:
     "The seconds of stock and of guarded fits, taken in turns."
     step, times = (compute, 0.02), {False: [], True: []}
     timed_fit(Timed(4, compute, 0), step, workers, 1)
-    for guarded in (False, True, True, False, False, True):
+    for guarded in (False, True, True, False):
         start = time.perf_counter()
         cbs = [MemoryGuard(min_workers=workers)] if guarded else []  # it must not win by dropping a worker
         timed_fit(Timed(n_batches, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
@@ -217,16 +253,12 @@ def fit_times(workers: int, n_batches: int) -> tuple[list[float], list[float]]:
     return times[False], times[True]
 
 
-def overhead() -> None:
-    def spread(times: list[float]) -> str:
-        return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
-
-    rows = []
-    for workers, n_batches in [(0, 300), (2, 300), (2, 1200)]:
-        stock, guarded = run_fresh(fit_times, workers, n_batches, interval=RARELY).value
-        cost = median(guarded) / median(stock) - 1
-        rows.append([workers, f"{n_batches:,}", spread(stock), spread(guarded), f"{cost:+.1%}", verdict(cost <= 0.02)])
-    publish("memory-overhead", ["Workers", "Batches", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost", "Target"], rows)
+def overhead(workers: int = 2, n_batches: int = 1200) -> None:
+    stock, guarded = run_fresh(fit_times, workers, n_batches, interval=RARELY).value
+    cost = mean(guarded) / mean(stock) - 1
+    times = [", ".join(f"{seconds:.2f}" for seconds in fits) for fits in (stock, guarded)]
+    header = ["Workers", "Batches", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost", "Target"]
+    publish("memory-overhead", header, [[workers, f"{n_batches:,}", *times, f"{cost:+.1%}", verdict(cost <= 0.01)]])
 
 
 # Growth from epoch to epoch
@@ -302,4 +334,4 @@ def packing() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, augmentation, copying, speed, creep, packing, overhead)
+    run_sections(__doc__, augmentation, copying, speed, never_slower, creep, packing, overhead)

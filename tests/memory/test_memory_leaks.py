@@ -75,7 +75,7 @@ def test_any_payload_is_sized(name):
 
 
 class Registry:
-    entries = {}  # noqa: RUF012
+    entries = {}
 
 
 @functools.cache
@@ -127,7 +127,9 @@ def test_a_census_runs_no_code_of_the_objects():
     spies = {name: lambda *args, name=name: calls.append(name) for name in hooks}
     spies["__class__"] = spies["__dict__"] = property(lambda self: calls.append("property"))
     objects = [type("Spy", (base,), spies)() for base in (object, list, dict, set, deque, tuple, str)]
-    loss = checkpoint(lambda x: calls.append("forward") or x.exp(), torch.ones(9, requires_grad=True), use_reentrant=False)
+    loss = checkpoint(
+        lambda x: calls.append("forward") or x.exp(), torch.ones(9, requires_grad=True), use_reentrant=False
+    )
     numbers = iter(range(3))
     calls.clear()
     take_census(Roots({"named": objects, "unnamed": deque([list(objects), loss, numbers])}))

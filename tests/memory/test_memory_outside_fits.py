@@ -70,7 +70,9 @@ def test_the_runners_limit_stops_a_streamed_pass_which_then_carries_on(tmp_path)
     with pytest.raises(MemoryBudgetError, match=r"(?s)`learn.leak.kept`.*resume=True"):
         predictor(tmp_path, guard, Leak(8), n=400).get_preds_streamed(reducer=ToDisk(tmp_path / "out"))
     read = []
-    result = predictor(tmp_path, hook=read.append, n=400).get_preds_streamed(reducer=ToDisk(tmp_path / "out", resume=True))
+    result = predictor(tmp_path, hook=read.append, n=400).get_preds_streamed(
+        reducer=ToDisk(tmp_path / "out", resume=True)
+    )
     assert np.array_equal(result.preds, predictor(tmp_path, n=400).get_preds()[0]) and 20 not in read
     assert "learn.leak.kept" in diagnose(tmp_path)
 

@@ -33,7 +33,6 @@ from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.measure.processes import make_probe
 
-
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and /proc")
 
 

@@ -100,7 +100,7 @@ def test_a_metric_that_keeps_descriptors_is_named_and_the_fit_finishes(tmp_path,
 @pytest.mark.parametrize("can_raise", [True, False])
 def test_files_that_stay_open_raise_the_limit_or_stop_the_fit(tmp_path, few_files, monkeypatch, can_raise):
     with ExitStack() as files:
-        keep = Callback(after_step=lambda self: files.enter_context(open(os.devnull)))  # noqa: SIM115
+        keep = Callback(after_step=lambda self: files.enter_context(open(os.devnull)))
         learn = make_learner(tmp_path, Numbers(200), cbs=[MemoryGuard(), keep], bs=1)
         if not can_raise:
             monkeypatch.setattr(few_files, "setrlimit", lambda *args: None)
