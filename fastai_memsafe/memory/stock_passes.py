@@ -27,16 +27,18 @@ COPIES = 2  # Of its result, which `get_preds` holds at least as it joins the ba
 
 def watch_stock_pass(learn: Learner, given: int | None, current: LoaderPass) -> Generator[Batch, None, None]:
     "The loader's own batches, with at most one warning about the memory."
-    due = time.monotonic() + MIN_PERIOD
+    began = time.monotonic()
+    due = began + MIN_PERIOD
     warning = None
     for number, data in enumerate(current.dl):
         yield Batch(data, None, number=number)
         if warning:
             continue
         warning = _too_large(learn, given) if number == 0 else None
-        if not warning and (now := time.monotonic()) >= due:
+        if not warning and time.monotonic() >= (began + MIN_PERIOD if number + 1 == learn.n_iter else due):
+            cpu_before = time.thread_time()
             warning = _too_close(given)
-            due = now + max(MIN_PERIOD, (time.monotonic() - now) / TIME_SHARE)
+            due = time.monotonic() + max(MIN_PERIOD, (time.thread_time() - cpu_before) / TIME_SHARE)
         if warning:
             warnings.warn(f"MemoryGuard: {warning}", stacklevel=1)
 

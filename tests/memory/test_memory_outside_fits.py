@@ -19,6 +19,7 @@ from memory_learners import Numbers, WorkerBallast, ballast, limit_with_room, ma
 from fastai_memsafe.all import MemoryBudgetError, MemoryGuard, ToDisk
 from fastai_memsafe.base.sizes import MB
 from fastai_memsafe.memory.explain.log_file import read_log
+from fastai_memsafe.memory.measure.monitor import free_memory
 from fastai_memsafe.memory.report_command import diagnose
 
 RELEASED_LOG = Path(__file__).parents[1] / "fixtures" / "guard_log_v1.csv"
@@ -85,6 +86,7 @@ def test_the_log_of_a_killed_job_gives_the_diagnosis(tmp_path):
         make_learner(tmp_path, cbs=[MemoryGuard(log="memory.csv"), Leak(4), kill]).fit(9)
 
     make_learner(tmp_path, cbs=[MemoryGuard(log="memory.csv")]).fit(1)
+    free_memory()  # or the job would shrink by the garbage of other tests
     process = multiprocessing.get_context("fork").Process(target=job)
     process.start()
     process.join()

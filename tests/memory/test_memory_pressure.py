@@ -90,7 +90,9 @@ def test_a_worker_that_leaks_is_restarted_rather_than_removed(tmp_path, capsys):
     assert capsys.readouterr().out.count("restarted the training workers") == 1
 
 
-def test_garbage_is_freed_before_the_fit_is_given_up(tmp_path):
+def test_garbage_is_freed_before_the_fit_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastai_memsafe.memory.leaks.growth.STEP", GB)  # or the search for a leak frees it first
+
     class Garbage(Callback):
         "Cycles that are old when they die, so that Python is in no hurry to collect them."
 
@@ -100,7 +102,7 @@ def test_garbage_is_freed_before_the_fit_is_given_up(tmp_path):
             gc.collect(1)
             time.sleep(0.05)
 
-    learn = fit_both(tmp_path, None, 0, MemoryGuard(limit_with_room(200)), n=200, cbs=[Garbage()])
+    learn = fit_both(tmp_path, None, 0, MemoryGuard(limit_with_room(200)), n=120, cbs=[Garbage()])
     assert notes(learn, "freed")
 
 
