@@ -143,7 +143,7 @@ def test_other_rules_take_the_plain_route(rules):
 
 def test_the_shortcuts_for_english_agree_with_spacy():
     rng = random.Random(0)
-    parts = [*string.printable[:94], *LIST_UNITS, *"555", "'s", "''", "``", "US$", "..", "word", "°c"]
+    parts = [*string.printable[:94], *LIST_UNITS, *"555....", "'s", "''", "``", "US$", "..", "word", "°c"]
     runs = ["".join(rng.choices(parts, k=rng.randint(1, 4))) for _ in range(6000)]
     runs += [f"{before}5{unit}" for unit in LIST_UNITS for before in ("", "abc")]
     assert_same(runs, map(make_encoder(SPACY).splitter, runs), SPACY(runs))

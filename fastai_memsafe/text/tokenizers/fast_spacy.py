@@ -56,7 +56,8 @@ _SHORT_AFFIXES = {"de", "en", "es", "fr", "nl", "pt", "ru", "xx"}
 _WINDOW = 32
 _PUNCTUATION = dict.fromkeys(",:;!?()[]{}<>_#*&`\"'", 1)
 _PREFIX_LENGTHS = _PUNCTUATION | dict.fromkeys(string.ascii_lowercase + string.digits, 0)
-_SUFFIX_LENGTHS = _PUNCTUATION | dict.fromkeys(string.digits, 0)
+_FULL_STOPS = {f"{before}.": 1 for before in string.ascii_lowercase + string.digits}
+_SUFFIX_LENGTHS = _PUNCTUATION | _FULL_STOPS | dict.fromkeys(string.digits, 0)
 _ENDS_IN_LETTERS = re.compile(r"[a-z_.-]*[a-z]")  # of the last five: too many for a unit after a number
 _NO_INFIX = re.compile(r"[\w\s()\[\]`'\"]*", re.ASCII)
 _RUNS = re.compile(r"((?<=\S) )?+(\s+|\S+)")  # the one space after a word is no token
@@ -173,10 +174,12 @@ class SpacySplitter:
 
     def _suffix(self, run: str, start: int, stop: int) -> int:
         "The length of the suffix of `run[start:stop]`."
-        if self.is_english and start < stop and (known := _SUFFIX_LENGTHS.get(run[stop - 1])) is not None:
-            return known
-        if self.is_english and _ENDS_IN_LETTERS.fullmatch(run, max(start, stop - 5), stop):
-            return 0
+        if self.is_english and start < stop:
+            end = run[max(start, stop - 5) : stop]
+            if (known := _SUFFIX_LENGTHS.get(end[-1], _SUFFIX_LENGTHS.get(end[-2:]))) is not None:
+                return known
+            if _ENDS_IN_LETTERS.fullmatch(end):
+                return 0
         width = self.window
         while (length := self.tokenizer.find_suffix(run[max(start, stop - width) : stop])) >= width // 2:
             width *= 2

@@ -141,8 +141,8 @@ def _hashes(words: Iterable[str]) -> np.ndarray:
     "A collision only joins two pieces for nothing."
     return _ints(map(hash, words)) & (2**31 - 1)
 
-# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #f2f78bd6
-MAX_ENTRIES = 700_000  # Pieces and distinct tokens
+# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #a918549c
+MAX_ENTRIES = 450_000  # Pieces and distinct tokens
 MAX_BYTES = 8 * MB  # The text of the pieces
 _BLOCK = 128 * KB  # So that a block's arrays stay in the processor's cache
 
