@@ -23,6 +23,10 @@ MANIFEST = "manifest.json"
 _WORK, _LOCK = ".memsafe-work", ".memsafe-lock"
 
 
+def _own_files(manifest: dict[str, Any]) -> set[str]:
+    return {*manifest.get("files", ()), *manifest.get("leftovers", ())}
+
+
 class ResultFolder:
     "The folder at `path`, which holds one result of `kind` (such as 'token store') in a format up to `version`."
 
@@ -61,7 +65,8 @@ class ResultFolder:
             raise FileNotFoundError(Message(f"{self.path} holds {state} {self.kind}. ", remedy))
         for name, size in manifest["files"].items():
             file = self.path / name
-            if not file.exists() or file.stat().st_size != size:
+            may_be_longer = name == manifest.get("growing")  # an append writes there before it publishes
+            if not file.exists() or (file.stat().st_size < size if may_be_longer else file.stat().st_size != size):
                 found = f"has {file.stat().st_size:,} bytes instead of {size:,}" if file.exists() else "is missing"
                 raise ValueError(
                     Message(f"The {self.kind} in {self.path} is truncated or damaged: {name} {found}. ", remedy)
@@ -74,7 +79,7 @@ class ResultFolder:
             return set()
         names = set(os.listdir(self.path))  # listed first, since another process may be publishing
         pending = read_json(self.work / MANIFEST) or {}
-        ours = {*pending.get("files", ()), *pending.get("replaces", ()), *(self.manifest() or {}).get("files", ())}
+        ours = {*pending.get("files", ()), *pending.get("replaces", ()), *_own_files(self.manifest() or {})}
         return names - ours - {MANIFEST, _WORK, _LOCK}
 
     def claim(self, names: Iterable[str]) -> None:
@@ -106,11 +111,15 @@ class ResultFolder:
             shutil.rmtree(self.work)
         self.work.mkdir()
 
-    def publish(self, names: Iterable[str], **fields: Any) -> None:
-        "Make the work folder's files `names` the result, with `fields` in its manifest. Call it with the lock held."
+    def publish(self, names: Iterable[str], kept: dict[str, int] | None = None, **fields: Any) -> None:
+        """Make the work folder's files `names` the result, with `fields` in its manifest. Call it with the lock held.
+
+        `kept` has the sizes of the files that stay from the result before it.
+        """
         files = {name: (self.work / name).stat().st_size for name in names}
         self.claim(files)
-        replaces = sorted((self.manifest() or {}).get("files", {}).keys() - files.keys())
+        files = {**(kept or {}), **files}
+        replaces = sorted(_own_files(self.manifest() or {}) - files.keys())
         manifest = {"format": self.format, "version": self.version, **fields, "files": files}
         write_json(self.work / MANIFEST, {**manifest, "replaces": replaces})
         self._finish_publishing()
@@ -121,10 +130,14 @@ class ResultFolder:
             return
         (self.path / MANIFEST).unlink(missing_ok=True)  # so that old and new files never open as one result
         for name in manifest.pop("replaces"):
-            (self.path / Path(name).name).unlink(missing_ok=True)
+            try:
+                (self.path / Path(name).name).unlink(missing_ok=True)
+            except PermissionError:  # Windows, while the file is open: the next publishing tries again
+                manifest.setdefault("leftovers", []).append(name)
         for file in self.work.iterdir():
             if file.name in manifest["files"]:
                 file.replace(self.path / file.name)
         write_json(self.work / "published.json", manifest)
         (self.work / "published.json").replace(self.path / MANIFEST)
-        shutil.rmtree(self.work)
+        (self.work / MANIFEST).unlink()
+        shutil.rmtree(self.work, ignore_errors=True)  # a task that ran twice may still be writing there

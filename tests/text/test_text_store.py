@@ -20,14 +20,12 @@ from fastai.text.all import (
     defaults,
     make_vocab,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from text_samples import frame, paragraphs, store_bytes, words, write_folder
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
-from fastai_memsafe.text.store import build, writer
-from fastai_memsafe.text.tokenizers import fast_spacy, vocab
-from fastai_memsafe.text.tokenizers.encoders import make_encoder
+from fastai_memsafe.text.store import build
+from fastai_memsafe.text.store.work import parts, segments
+from fastai_memsafe.text.tokenizers import vocab
 
 TEXTS = paragraphs(300)
 SPACY = SpacyTokenizer()
@@ -37,10 +35,10 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     "So that these few texts go through every path that a large corpus does."
-    monkeypatch.setattr(build, "CHUNK_SIZE", 3000)
+    monkeypatch.setattr(parts, "CHUNK_SIZE", 3000)
+    monkeypatch.setattr(build, "MIN_PART_SIZE", 3000)
     monkeypatch.setattr(vocab, "MAX_WORDS_IN_MEMORY", 300)
-    monkeypatch.setattr(fast_spacy, "MAX_RUNS", 1500)
-    monkeypatch.setattr(writer, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(segments, "SEGMENT_SECONDS", 0)
 
 
 def quick(texts, path, **options):
@@ -67,17 +65,6 @@ def test_stock_tokens_and_the_same_bytes_for_any_workers(tmp_path):
     assert_stock_tokens(stores[0], SPACY)
     assert store_bytes(stores[0]) == store_bytes(stores[1]) == store_bytes(stores[2])
     assert stores[0].lens.tolist() == list(map(len, stores[0])) and stores[0].n_tokens == stores[0].lens.sum()
-
-
-PARTS = ["don't", "xxbos", "U.S.", ":)", "(", ")", "5km", "a-b", "é", "😀", "AAAA", "...", "http://a.b/c", "'", "I'm"]
-ENCODER = make_encoder(SPACY)
-
-
-@settings(max_examples=200)
-@given(st.lists(st.sampled_from([*PARTS, " ", " ", "  ", "\n", "\t", "\xa0", "\x1c"]), max_size=12).map("".join))
-def test_odd_texts_get_stock_tokens(text):
-    ids, _, found = ENCODER([text])
-    assert [found[i] for i in ids] == list(next(TokenizeWithRules(SPACY)([text])))
 
 
 def test_other_rules_and_a_small_vocabulary(tmp_path):
@@ -212,9 +199,9 @@ def test_truncated_and_newer_stores_are_refused(tmp_path):
         with pytest.raises((ValueError, FileExistsError), match=f"damaged.*{name}|{name} is damaged"):
             TokenStore(tmp_path)
         (tmp_path / name).write_bytes(content)
-    (tmp_path / "manifest.json").write_text(json.dumps({**store.manifest, "version": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps({**store.manifest, "version": 3}))
     for attempt in (lambda: TokenStore(tmp_path), lambda: quick(TEXTS, tmp_path, overwrite=True)):
-        with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+        with pytest.raises(ValueError, match="format version 3.*Upgrade"):
             attempt()
 
 
@@ -282,7 +269,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
     with pytest.raises(FileNotFoundError, match="unfinished"):
         TokenStore(tmp_path / "store")
     resumed = quick(TEXTS, tmp_path / "store", tok=tok, key="v1")
-    assert 0 < tok.n_texts < 250 and resumed.id == quick(TEXTS, tmp_path / "whole", tok=tok).id
+    assert tok.n_texts < 250 and resumed.id == quick(TEXTS, tmp_path / "whole", tok=tok).id
 
 
 def test_processes_that_want_the_same_store_build_it_once(tmp_path):

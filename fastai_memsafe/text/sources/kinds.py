@@ -17,7 +17,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from fastcore.basics import listify
 
@@ -253,7 +252,9 @@ class TextSource(Source):
         return self._recipe(None if self.key is None else f"key {self.key}")
 
     def documents(self, start: int) -> Iterator[Document]:
-        documents = filter(None, map(self._document, enumerate(self.items)))
+        return self._after(start, filter(None, map(self._document, enumerate(self.items))))
+
+    def _after(self, start: int, documents: Iterator) -> Iterator:
         if sum(1 for _ in islice(documents, start)) < start:
             raise ValueError(
                 f"{start:,} documents were stored under key={self.key!r}, but the iterable now has fewer. Pass it "
@@ -275,9 +276,6 @@ class IdSource(TextSource):
 
     holds_ids = True
 
-    def _document(self, numbered: tuple[int, Any]) -> Document | None:
-        self.done, item = numbered
-        ids = np.asarray(item)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise TypeError(f"Item {self.done} is not a flat sequence of integers: {item!r:.60}")
-        return Document(ids.astype(np.int64), "", self.done)  # a copy, in case the iterable reuses its buffer
+    def items_from(self, start: int) -> Iterator:
+        "The sequences from number `start` on, as they are. The build checks and copies them in bulk."
+        return self._after(start, iter(self.items))

@@ -15,9 +15,9 @@ from ...base.sizes import parse_size
 from ..sources.decoding import MAX_DOC_SIZE, TextReader
 from ..sources.kinds import Source
 from .build import Build
-from .cache import obtain_store
+from .reuse import encoder_to_build_with, obtain_store
 from .token_store import TokenStore
-from ..tokenizers.encoders import Encoder, make_encoder
+from ..tokenizers.encoders import Encoder
 
 # %% ../../../nbs/api/text/store/options.ipynb #57cafa8c
 @dataclass(kw_only=True)
@@ -26,10 +26,12 @@ class StoreOptions:
 
     store: str | os.PathLike | None = None  # The store's folder; by default one in fastai's data folder
     overwrite: bool = False  # Replace the store that is there
+    append: bool = False  # Add the source's new documents to the store that is there
     rules: Sequence[Callable] | None = None  # Applied before the tokenizer; by default fastai's
     min_freq: int = 3  # The fewest occurrences that get a word into a counted vocabulary
     max_vocab: int = 60000  # The size limit of a counted vocabulary
     n_workers: int | None = None  # Processes that tokenize; by default one a CPU
+    executor: Any = None  # A Dask client or a `concurrent.futures.Executor`, whose workers read and tokenize instead
     encoding: str | None = None  # For files without a byte-order mark; by default UTF-8
     errors: str = "strict"  # Or 'replace' or 'ignore' bad bytes, or 'skip' undecodable documents and broken rows
     max_doc_size: int | str = MAX_DOC_SIZE  # The most characters in one document
@@ -44,7 +46,10 @@ class StoreOptions:
 
     def open(self, source: Source, tok: Any, vocab: Any) -> tuple[TokenStore, Encoder]:
         "The store of `source`, built if need be, and its encoder."
-        encoder = make_encoder(tok, self.rules)
-        build = Build(source, encoder, vocab, self.min_freq, self.max_vocab, self.n_workers)
         path = self.store.path if isinstance(self.store, TokenStore) else self.store
-        return TokenStore(obtain_store(build, path, self.overwrite)), encoder
+        encoder = encoder_to_build_with(path, tok, self.rules, self.append)
+        stored = None if source.holds_ids and not encoder.vocab else encoder
+        if stored is None and vocab is None:
+            raise ValueError("Ready-made ids need their vocabulary. Pass text_vocab=, or a Hugging Face tokenizer.")
+        build = Build(source, stored, vocab, self.min_freq, self.max_vocab, self.n_workers, executor=self.executor)
+        return TokenStore(obtain_store(build, path, self.overwrite, self.append)), encoder

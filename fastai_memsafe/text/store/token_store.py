@@ -9,11 +9,13 @@ __all__ = ['Origin', 'TokenStore']
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from fastai.text.data import TensorText
+from numpy.typing import DTypeLike
 
 from ...base.arrays import ArrayReader
 from ...base.files import read_json
@@ -21,8 +23,11 @@ from ...base.sizes import parse_size
 from ..sources.decoding import MAX_DOC_SIZE, TextReader, describe_origin
 from ..sources.kinds import IdSource, TextSource
 from .build import Build, as_vocab
-from .cache import REBUILD, obtain_store, store_folder
+from .cache import REBUILD, mark_in_use, store_folder
+from .foreign import ForeignFile, check_unchanged
 from .json_column import JsonColumn, blocks, convert
+from .reuse import encoder_to_build_with, obtain_store
+from .shards import ShardReader, find_damage, shards_of
 from ..tokenizers.encoders import make_encoder
 
 # %% ../../../nbs/api/text/store/token_store.ipynb #c84e8dcd
@@ -45,21 +50,28 @@ class TokenStore:
 
     def __init__(self, path: str | os.PathLike) -> None:
         folder = store_folder(path)
-        self.path, self.manifest = folder.path, folder.open(REBUILD)
-        self.id: str = self.manifest["id"]
-        self.n_tokens: int = self.manifest["n_tokens"]
-        self.pad_id: int = self.manifest["pad_id"]
-        self.eos_id: int | None = self.manifest.get("eos_id")
-        self.generations: tuple[int, ...] = tuple(self.manifest.get("generations", [len(self)]))
-        self.label_types: list[str] | None = self.manifest["label_types"]
-        self.columns: dict[str, list] = self.manifest["columns"]
-        self.recipe: dict[str, Any] = self.manifest["recipe"]
-        self.tokenizer_entry: dict[str, Any] | None = self.manifest["tokenizer"]
+        self.path = folder.path
+        self.manifest = manifest = folder.open(REBUILD)
+        check_unchanged(manifest)
+        self.id: str = manifest["id"]
+        self.n_tokens: int = manifest["n_tokens"]
+        self.pad_id: int = manifest["pad_id"]
+        self.eos_id: int | None = manifest.get("eos_id")  # Set if the documents end with this token already
+        self.generations: tuple[int, ...] = tuple(manifest.get("generations", [len(self)]))  # Its length over time
+        self.label_types: list[str] | None = manifest["label_types"]
+        self.columns: dict[str, list] = manifest["columns"]
+        self.recipe: dict[str, Any] = manifest["recipe"]
+        self.tokenizer_entry: dict[str, Any] | None = manifest["tokenizer"]
         self.vocab: list[str] = read_json(self.path / "vocab.json")
-        self.tokens, self.offsets, self.origins = map(self._array, ("tokens", "offsets", "origins"))
-        self.files = JsonColumn(self.path, "files")
-        self.labels = JsonColumn(self.path, "labels") if "labels.npy" in self.manifest["files"] else None
-        self.split = (self._array("train"), self._array("valid")) if "valid.npy" in self.manifest["files"] else None
+        prefix = manifest.get("index", "")
+        self.offsets = self._array(f"{prefix}offsets")
+        mark_in_use(self.offsets.fd)
+        self.origins = self._array(f"{prefix}origins")
+        self.tokens = self._open_tokens()
+        self.files = JsonColumn(self.path, f"{prefix}files")
+        self.labels = JsonColumn(self.path, f"{prefix}labels") if f"{prefix}labels.npy" in manifest["files"] else None
+        has_split = f"{prefix}valid.npy" in manifest["files"]
+        self.split = (self._array(f"{prefix}train"), self._array(f"{prefix}valid")) if has_split else None
         if folder.open(REBUILD)["id"] != self.id:
             raise RuntimeError(f"The store in {self.path} was rebuilt while it was being opened. Open it again.")
 
@@ -77,13 +89,16 @@ class TokenStore:
         *,
         key: str | None = None,  # Your name for this version of `texts`; a store with the same is reused or resumed
         overwrite: bool = False,  # Replace a store that is already there
+        append: bool = False,  # Add `texts` to a store that is already there, with its tokenizer and vocabulary
+        executor: Any = None,  # A Dask client or a `concurrent.futures.Executor`, to tokenize on
         errors: str = "strict",  # For invalid characters: 'replace', 'ignore', or 'skip' the text
         max_doc_size: int | str = MAX_DOC_SIZE,  # The most characters in one text
     ) -> Self:
         "Tokenize any iterable of strings into a store."
         source = TextSource(texts, key, TextReader(None, errors, parse_size(max_doc_size)))
-        build = Build(source, make_encoder(tok, rules), vocab, min_freq, max_vocab, n_workers)
-        return cls(obtain_store(build, os.fspath(path), overwrite))
+        encoder = encoder_to_build_with(path, tok, rules, append)
+        build = Build(source, encoder, vocab, min_freq, max_vocab, n_workers, executor=executor)
+        return cls(obtain_store(build, os.fspath(path), overwrite, append))
 
     @classmethod
     def from_ids(
@@ -95,10 +110,42 @@ class TokenStore:
         pad_id: int | None = None,  # By default the id of 'xxpad', or else 1
         key: str | None = None,  # As in `from_texts`
         overwrite: bool = False,  # Replace a store that is already there
+        append: bool = False,  # Add `docs` to a store that is already there
     ) -> Self:
         "Store documents that are token ids already."
         build = Build(IdSource(docs, key, TextReader()), None, as_vocab(vocab), pad_id=pad_id)
-        return cls(obtain_store(build, os.fspath(path), overwrite))
+        return cls(obtain_store(build, os.fspath(path), overwrite, append))
+
+    @classmethod
+    def from_bin(
+        cls,
+        file: str | os.PathLike,  # A `.bin` file of nanoGPT, or of Megatron-LM if its `.idx` lies beside it
+        path: str | os.PathLike,  # The store's folder, which gets only the index
+        *,
+        tok: Any = None,  # The Hugging Face tokenizer that made the file
+        vocab: Sequence[str] | None = None,  # Or else the token of each id
+        dtype: DTypeLike = "uint16",  # Of the ids. Megatron's index has its own.
+        eos_id: int | None = None,  # The token that ends a document; by default the tokenizer's
+        overwrite: bool = False,  # Replace another store that is already there
+    ) -> Self:
+        "Read a file of token ids in place."
+        encoder = None if tok is None else make_encoder(tok)
+        if vocab is None and not (encoder and encoder.vocab):
+            raise ValueError("Pass tok=, the Hugging Face tokenizer that made the file, or vocab=.")
+        build = Build(IdSource((), None, TextReader()), encoder, vocab)
+        eos_id = getattr(tok, "eos_token_id", None) if eos_id is None else operator.index(eos_id)
+        if eos_id is not None and not 0 <= eos_id < len(build.vocab):
+            raise ValueError(f"eos_id={eos_id} is outside the vocabulary of {len(build.vocab)} tokens.")
+        foreign = ForeignFile(Path(file).expanduser().absolute(), build, dtype, eos_id)
+        return cls(foreign.obtain_index(path, overwrite))
+
+    def verify(self) -> None:
+        "Read the whole store, and raise if it is not as it was written."
+        if damaged := list(dict.fromkeys(find_damage(self.path, self.manifest))):
+            raise ValueError(
+                f"The store in {self.path} is damaged: the checksum is wrong for {', '.join(damaged)}. Copy it "
+                "again, or delete it and build it again."
+            )
 
     def __len__(self) -> int:
         return self.manifest["n_docs"]
@@ -117,7 +164,7 @@ class TokenStore:
 
     def __setstate__(self, pickled_id: str) -> None:
         if pickled_id != self.id:
-            raise RuntimeError(f"The store in {self.path} was rebuilt with other content. Make the loaders again.")
+            raise RuntimeError(f"The store in {self.path} was rebuilt or appended to. Make the loaders again.")
 
     @property
     def lens(self) -> np.ndarray:
@@ -149,6 +196,11 @@ class TokenStore:
         "A stored label's `cells`, with the numbers of a CSV file as numbers."
         types = self.manifest["label_types"]
         return list(map(convert, cells, types)) if types else cells
+
+    def _open_tokens(self) -> ArrayReader:
+        if self.manifest["version"] == 1:
+            return self._array("tokens")
+        return ShardReader(self.path, shards_of(self.path, self.manifest), self.manifest["dtype"])
 
     def _array(self, name: str) -> ArrayReader:
         return ArrayReader(self.path / f"{name}.npy")
