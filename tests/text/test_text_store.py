@@ -260,7 +260,7 @@ def test_a_kill_before_any_rename_leaves_the_old_store_or_the_new(tmp_path):
 def test_a_full_disk_loses_nothing(tmp_path):
     def cramped():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
         with pytest.raises(OSError, match="is full.*carry on"):
             quick(TEXTS, tmp_path / "store", tok=tok, key="v1")
 
