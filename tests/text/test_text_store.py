@@ -260,16 +260,17 @@ def test_a_kill_before_any_rename_leaves_the_old_store_or_the_new(tmp_path):
 def test_a_full_disk_loses_nothing(tmp_path):
     def cramped():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
         with pytest.raises(OSError, match="is full.*carry on"):
-            quick(TEXTS, tmp_path / "store", tok=tok, key="v1")
+            quick(texts, tmp_path / "store", tok=tok, key="v1")
 
+    texts = [*TEXTS[:200], "a b " * 20_000, *TEXTS[200:]]
     tok = CountingTokenizer()
     assert in_child(cramped) == 0
     with pytest.raises(FileNotFoundError, match="unfinished"):
         TokenStore(tmp_path / "store")
-    resumed = quick(TEXTS, tmp_path / "store", tok=tok, key="v1")
-    assert tok.n_texts < 250 and resumed.id == quick(TEXTS, tmp_path / "whole", tok=tok).id
+    resumed = quick(texts, tmp_path / "store", tok=tok, key="v1")
+    assert 100 < tok.n_texts < 150 and resumed.id == quick(texts, tmp_path / "whole", tok=tok).id
 
 
 def test_processes_that_want_the_same_store_build_it_once(tmp_path):

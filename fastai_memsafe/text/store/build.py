@@ -19,7 +19,7 @@ from fastai.text.core import PAD, UNK
 
 from ...base.fingerprint import fingerprint
 from ...base.progress import Progress
-from ...base.sizes import MB
+from ...base.sizes import MB, format_size
 from ..sources.documents import Document
 from ..sources.kinds import IdSource, Source, TextSource
 from ..sources.locations import SourceFile
@@ -119,7 +119,7 @@ _MAX_PART_SIZE = 32 * MB
 
 def part_size(n_bytes: int, n_workers: int) -> int:
     "Small enough that the workers finish together, and large enough that a part's files cost little."
-    return min(max(n_bytes // (12 * n_workers), MIN_PART_SIZE), _MAX_PART_SIZE)
+    return min(max(n_bytes // (6 * n_workers), MIN_PART_SIZE), _MAX_PART_SIZE)
 
 
 def _no_tokens(texts: Iterator[list]) -> Generator[Encoded, None, None]:
@@ -235,7 +235,7 @@ class SourcePass:
         def show(_: int) -> None:
             assert job.files
             position = min(done + job.files.position(), total)
-            progress.update(position / total, f"{position // MB:,} of {total // MB:,} MB")
+            progress.update(position / total, f"{format_size(position)} of {format_size(total)}")
 
         def is_read_here(part: Part) -> bool:
             is_local = dispatcher.executor is None

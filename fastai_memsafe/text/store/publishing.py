@@ -187,7 +187,7 @@ class Publisher:
             "route": self.work.notes.get("route"),
             "columns": totals.columns,
             "source": self.source.describe(),
-            "recipe": {"vocab": fingerprint(vocab), **self.recipe},
+            "recipe": {"vocab": self.recipe.get("vocab") or fingerprint(vocab), **self.recipe},
         }
         if totals.damaged:
             others = others_fingerprint(self.source.list_files(), totals.damaged)

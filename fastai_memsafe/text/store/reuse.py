@@ -65,7 +65,7 @@ def _is_reusable(folder: ResultFolder, build: Build, recipe: dict[str, Any], rep
         grow = ["To add only new documents, pass ", Option("append", True), ". "]
         grow *= objection.endswith(("different source.", "different key."))
         raise FileExistsError(
-            Message(f"{objection} ", *grow, "To replace it, pass ", OVERWRITE, ", or choose another folder.")
+            Message(f"{objection} ", *grow, "Pass ", OVERWRITE, " to replace it, or choose another folder.")
         )
     return objection is None
 

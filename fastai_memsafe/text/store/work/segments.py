@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ....base.arrays import npy_header
 from ...sources.documents import Document
 from ...tokenizers.encoders import Encoded
 
@@ -157,8 +158,8 @@ class SegmentWriter:
         table = np.fromiter(map(self.numbers.__getitem__, words), np.uint32, len(words))
         n_blocks = 0
         for block in _blocks(encoded.ids):
-            np.save(self.file, block.astype(narrowest(int(block.max()) + 1), copy=False))
-            np.save(self.file, table)
+            self._put(block.astype(narrowest(int(block.max()) + 1), copy=False))
+            self._put(table)
             n_blocks += 1
         index = Index(
             np.asarray(encoded.lens, np.int64),
@@ -181,7 +182,7 @@ class SegmentWriter:
         self.file.seek(end)
         self.file.truncate()
         for array in self._trailer(chunks, report):
-            np.save(self.file, array)
+            self._put(array)
         self.file.write(end.to_bytes(8, "little"))
         self.file.flush()
         os.fsync(self.file.fileno())
@@ -191,6 +192,10 @@ class SegmentWriter:
         self.draft.replace(self.folder / f"{self.start}-{self.n_docs}-{self.draft.stem}{last}.segment")
         if report is None:
             self._begin()
+
+    def _put(self, array: np.ndarray) -> None:
+        self.file.write(npy_header(array.dtype, array.shape))  # `np.save` would not say that the disk is full
+        self.file.write(np.ascontiguousarray(array).data)
 
     def _begin(self) -> None:
         self.start = self.n_docs
