@@ -1,0 +1,190 @@
+"""Appending, shards, foreign files, Dask and one large build. Everything that is made is deleted again."""
+
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from itertools import islice
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import psutil
+from fastai.text.core import SpacyTokenizer
+from harness import MB, Meter, publish, run_fresh, run_sections, verdict
+from text_data import DATA, VOCAB
+
+from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
+
+APPEND_FILE_MB = 8
+N_SHARDS = 1000
+BIN_MB = 4096
+DASK_MB = 400
+LARGE_MB = 10 * 1024
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    DATA.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=DATA) as folder, redirect_stdout(None):
+        yield Path(folder)
+
+
+def write_corpus(folder: Path, numbers: range, file_mb: float) -> str:
+    "Write a file for each of `numbers`, and return the pattern that finds them."
+    paragraphs = [" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n")]
+    random = np.random.default_rng(numbers.start)
+    texts = ["\n\n".join(paragraphs[i] for i in row) for row in random.integers(len(paragraphs), size=(5000, 24))]
+    lines = [json.dumps({"text": text}).encode() + b"\n" for text in texts]
+    n_lines = int(file_mb * MB / np.mean(list(map(len, lines)))) + 1
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        (folder / f"{number:04}.jsonl").write_bytes(b"".join(lines[i] for i in random.integers(5000, size=n_lines)))
+    return f"{folder}/*.jsonl"
+
+
+def build(files: str, store: Path, tok: Any, **options: Any) -> float:
+    start = time.perf_counter()
+    LazyTextDataLoaders.from_files(files, is_lm=True, valid_pct=0.01, tok_tfm=tok, store=store, **options)
+    return time.perf_counter() - start
+
+
+def append() -> None:
+    with scratch() as folder:
+        tok = SpacyTokenizer()
+        TokenStore.from_texts(["A first text."], folder / "first", tok)
+        files = write_corpus(folder / "texts", range(100), APPEND_FILE_MB)
+        full = build(files, folder / "store", tok)
+        write_corpus(folder / "texts", range(100, 101), APPEND_FILE_MB)
+        added = build(files, folder / "store", tok, append=True)
+    row = [f"{100 * APPEND_FILE_MB:,} MB", f"{full:.1f} s", f"{added:.2f} s", f"{added / full:.1%}"]
+    header = ["Text", "Full build", "Appending 1%", "Share", "At most 5%"]
+    publish("store-append", header, [[*row, verdict(added <= 0.05 * full)]])
+
+
+def _serve(path: Path) -> tuple[float, int, float]:
+    before = psutil.Process().num_fds()
+    speeds = []
+    with Meter() as meter:
+        loader = LazyTextDataLoaders.from_store(path, valid_pct=0.01, seed=0, bs=64).train
+        for _ in range(5):
+            start = time.perf_counter()
+            speeds.append(sum(1 for _ in loader) / (time.perf_counter() - start))
+    return max(speeds), psutil.Process().num_fds() - before, meter.added_mb
+
+
+def shards() -> None:
+    random = np.random.default_rng(0)
+    docs = [random.integers(1000, size=size) for size in random.integers(50, 450, 20 * N_SHARDS)]
+    with scratch() as folder:
+        TokenStore.from_ids(docs, folder / "one", VOCAB[:1000])
+        for start in range(0, len(docs), 20):
+            TokenStore.from_ids(docs[start : start + 20], folder / "many", VOCAB[:1000], append=True)
+        one, many = (run_fresh(_serve, folder / name).value for name in ("one", "many"))
+    met = verdict(many[0] >= 0.8 * one[0] and many[1] <= 64 and many[2] <= 64)
+    rows = [
+        [f"{n_shards:,}", f"{speed:,.0f}", f"{speed / one[0]:.0%}", n_fds, f"{mb:.0f} MB", note]
+        for n_shards, (speed, n_fds, mb), note in ((1, one, ""), (N_SHARDS, many, met))
+    ]
+    publish("store-shards", ["Shards", "Batches a second", "Speed", "Descriptors", "Memory", "80%, 64, 64 MB"], rows)
+
+
+def _index(folder: Path) -> tuple[int, float, float]:
+    with Meter() as meter:
+        store = TokenStore.from_bin(folder / "train.bin", folder / "index", vocab=VOCAB, eos_id=0)
+    return len(store), meter.seconds, meter.added_mb
+
+
+def foreign() -> None:
+    random = np.random.default_rng(0)
+    block = random.integers(1, len(VOCAB), 8 * MB, np.uint16) * (random.random(8 * MB) > 1 / 500)
+    with scratch() as folder:
+        with (folder / "train.bin").open("wb") as file:
+            for _ in range(BIN_MB // 16):
+                file.write(block.data)
+        n_docs, seconds, mb = run_fresh(_index, folder).value
+    row = [f"{BIN_MB:,} MB", f"{n_docs:,}", f"{seconds:.0f} s", f"{mb:.0f} MB", verdict(mb <= 64)]
+    publish("store-bin", ["File", "Documents", "Time", "Memory", "At most 64 MB"], [row])
+
+
+def _hold_cluster(pipe: Any, n_workers: int) -> None:
+    import dask
+    from distributed import LocalCluster
+
+    dask.config.set({"distributed.worker.multiprocessing-method": "fork"})
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=n_workers, **options) as cluster:
+        pipe.send(cluster.scheduler_address)
+        pipe.recv()
+
+
+def _on_cluster(folder: Path, n_workers: int) -> tuple[float, float]:
+    from distributed import Client
+
+    near, far = multiprocessing.Pipe()
+    cluster = multiprocessing.get_context("fork").Process(target=_hold_cluster, args=(far, n_workers))
+    cluster.start()
+    try:
+        with Client(near.recv()) as client:
+            tok = SpacyTokenizer()
+            build(f"{folder}/first/*.jsonl", folder / f"first-{n_workers}", tok, executor=client)
+            before = time.process_time()
+            seconds = build(f"{folder}/texts/*.jsonl", folder / f"store-{n_workers}", tok, executor=client)
+            return seconds, (time.process_time() - before) / seconds
+    finally:
+        near.send(None)
+        cluster.join()
+
+
+def dask() -> None:
+    with scratch() as folder:
+        write_corpus(folder / "first", range(4), 0.5)
+        write_corpus(folder / "texts", range(8), DASK_MB / 8)
+        one, two = (_on_cluster(folder, n_workers) for n_workers in (1, 2))
+    met = verdict(one[0] >= 1.7 * two[0] and two[1] < 0.1)
+    rows = [
+        [n_workers, f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}", note]
+        for n_workers, (seconds, share), note in ((1, one, ""), (2, two, met))
+    ]
+    publish("store-dask", ["Workers", f"{DASK_MB} MB", "Speed-up", "Caller's share of a core", "1.7, under 10%"], rows)
+
+
+def _build_and_serve(files: str, path: Path) -> tuple[float, int, float]:
+    from transformers import AutoTokenizer
+
+    with redirect_stdout(None):
+        seconds = build(files, path, AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
+    start = time.perf_counter()
+    dls = LazyTextDataLoaders.from_store(path, valid_pct=0.01, bs=64)
+    assert sum(1 for _ in islice(dls.train, 1000)) == 1000
+    return seconds, dls.store.n_tokens, time.perf_counter() - start
+
+
+def large() -> None:
+    rows = []
+    for total_mb in (LARGE_MB // 10, LARGE_MB):
+        with scratch() as folder:
+            files = write_corpus(folder / "texts", range(80), total_mb / 80)
+            os.sync()  # so that writing the text does not count as the build's
+            run = run_fresh(_build_and_serve, files, folder / "store", limit_mb=2500)
+        seconds, n_tokens, serving = run.value
+        speed = f"{total_mb / seconds:.0f} MB/s"
+        rows.append(
+            [
+                f"{total_mb:,} MB",
+                f"{n_tokens:,}",
+                f"{seconds:.0f} s",
+                speed,
+                f"{run.peak_mb:,.0f} MB",
+                f"{serving:.1f} s",
+            ]
+        )
+    publish("store-large", ["Text", "Tokens", "Build", "Speed", "Memory", "Opening and 1,000 batches"], rows)
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, append, shards, foreign, dask, large)
