@@ -11,6 +11,7 @@ import time
 import traceback
 from contextlib import redirect_stdout, suppress
 
+import fastai.distributed  # noqa: F401
 import numpy as np
 import pandas as pd
 import pytest
@@ -180,8 +181,6 @@ def stock_language_model(path, cbs, workers=0):
 
 def on_ranks(path, cbs, workers=0):
     "An AWD-LSTM under `distrib_ctx`, with other random numbers on each rank."
-    import fastai.distributed  # noqa: F401
-
     fa.set_seed(fa.rank_distrib())
     learn = _lm_learner(_lazy_dls(path, workers), path, cbs)
     with learn.distrib_ctx(sync_bn=False):

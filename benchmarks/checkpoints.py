@@ -1,0 +1,237 @@
+"""Checkpoints and the runner: random kills, the first batch, the cost of saving, and a script that leaks."""
+
+import multiprocessing
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+from fastai.basics import Callback, CancelFitException, CrossEntropyLossFlat, DataLoader, DataLoaders, Learner
+from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections, verdict
+from text_data import random_store
+from torch import nn
+from torchvision.models import resnet18
+
+from fastai_memsafe.all import Checkpoints, LazyTextDataLoaders
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "checkpoints"))
+import checkpoint_jobs as jobs
+
+SCRIPTS = {
+    "Vision: `lr_find` and `fine_tune`": jobs.vision,
+    "Tabular": jobs.tabular,
+    "Language model": jobs.language_model,
+    "Language model on two ranks": jobs.on_ranks,
+}
+KILLS = 25  # For each script
+LARGE = (20_000_000, 80)  # Documents, and their mean length
+ROUNDS, BATCHES = 7, 500
+ROOM_MB = 200
+
+
+def _unstopped(job: Callable) -> tuple[dict, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        expected = jobs.run(job, Path(folder))
+        assert isinstance(expected, dict), expected
+        return expected, time.perf_counter() - began
+
+
+def _killed_once(job: Callable, seconds: float, seed: int) -> tuple[Any, bool]:
+    "The outcome of `job` after a kill within its first `seconds`, and whether the kill found a checkpoint."
+    draws = random.Random(seed)
+    while True:
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"every": draws.randint(1, 3), "kill_after": draws.uniform(0, seconds)}
+            if jobs.run(job, Path(folder), **options) == -signal.SIGKILL:  # or else it finished first
+                had_checkpoint = any(Path(folder).glob("checkpoints/fit-*.pt"))
+                return jobs.run(job, Path(folder), workers=draws.choice([0, 0, 1, 2])), had_checkpoint
+
+
+def kills() -> None:
+    rows = []
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        for name, job in SCRIPTS.items():
+            (expected, seconds), (again, _) = pool.map(_unstopped, [job] * 2)
+            assert again == expected
+            found = list(pool.map(_killed_once, [job] * KILLS, [seconds] * KILLS, range(KILLS)))
+            n_same = sum(outcome == expected for outcome, _ in found)
+            rows.append([name, KILLS, sum(had for _, had in found), n_same, f"{KILLS}: {verdict(n_same == KILLS)}"])
+    publish("checkpoint-kills", ["Script", "Kills", "After a checkpoint", "Identical results", "Target"], rows)
+
+
+def _learner(dls: DataLoaders, model: nn.Module, folder: str, *cbs: Callback) -> Learner:
+    learn = Learner(dls, model, loss_func=CrossEntropyLossFlat(), path=folder, cbs=list(cbs))
+    learn.logger = lambda row: None
+    return learn.remove_cb(learn.progress)
+
+
+class _FirstBatch(Callback):
+    "Notes when the first batch comes, and then interrupts the fit, or ends it."
+
+    def before_batch(self) -> None:
+        self.learn.first_batch = (time.perf_counter(), self.iter / self.n_iter)
+        self.learn.yb = (self.y % 2,)
+        if self.iter:
+            raise CancelFitException
+        signal.raise_signal(signal.SIGINT)
+
+
+def _fit_large(folder: str, size: tuple[int, int]) -> tuple[float, float]:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    store = random_store(*size)
+    began = time.perf_counter()
+    dls = LazyTextDataLoaders.from_store(store, valid_pct=0.01, seed=1, bs=64, seq_len=72, device="cpu")
+    learn = _learner(dls, nn.Embedding(len(store.vocab), 2), folder, Checkpoints(), _FirstBatch())
+    with suppress(KeyboardInterrupt), redirect_stdout(None):
+        learn.fit(1)
+    came, fraction = learn.first_batch
+    return came - began, fraction
+
+
+def first_batch() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        fresh, _ = run_fresh(_fit_large, folder, LARGE).value
+        file = Path(folder, "checkpoints", "fit-0.pt")
+        state = torch.load(file, weights_only=True)
+        place = state["ranks"][0]["place"]
+        place["done"] = place["n_batches"] * 9 // 10  # in place of training for hours
+        torch.save(state, file)
+        resumed, fraction = run_fresh(_fit_large, folder, LARGE).value
+    rows = [
+        ["A new fit", f"{fresh:.1f} s", ""],
+        [f"Resumed at {fraction:.0%} of the epoch", f"{resumed:.1f} s", f"3 s: {verdict(resumed <= 3)}"],
+    ]
+    publish("checkpoint-first-batch", [f"{LARGE[0]:,} documents", "First batch after", "Target"], rows)
+
+
+def _random_dls(n_batches: int, bs: int, *shape: int) -> DataLoaders:
+    rows = [(x, 0) for x in torch.randn(n_batches * bs, *shape)]
+    return DataLoaders(DataLoader(rows, bs=bs, shuffle=True), DataLoader(rows[:bs], bs=bs), device="cpu")
+
+
+class _Stopwatch(Callback):
+    "Notes when each training batch begins. With `saves`, the fit is saved after the second, and that is measured."
+
+    def __init__(self, saves: bool = False) -> None:
+        self.saves = saves
+
+    def before_fit(self) -> None:
+        self.learn.starts = []
+
+    def before_batch(self) -> None:
+        if self.training:
+            self.starts.append(time.perf_counter())
+        if self.training and self.saves and self.iter == 2:
+            self.meter.__exit__()
+
+    def after_batch(self) -> None:
+        if self.training and self.saves and self.iter == 1:
+            signal.raise_signal(signal.SIGUSR1)
+            self.learn.meter = Meter().__enter__()
+
+
+def _batch_seconds(learn: Learner) -> float:
+    return median(later - earlier for earlier, later in zip(learn.starts, learn.starts[1:], strict=False))
+
+
+def _added_to_a_batch() -> float:
+    "Measured on a model so small that the difference shows."
+    dls, added = _random_dls(BATCHES, 2, 4), []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            pair = [_learner(dls, nn.Linear(4, 2), folder, _Stopwatch(), *cbs) for cbs in ([], [Checkpoints()])]
+            for learn in pair:
+                learn.fit(1)
+        added.append(_batch_seconds(pair[1]) - _batch_seconds(pair[0]))
+    return median(added)
+
+
+def _resnet_save() -> tuple[float, float, float, float]:
+    "The seconds of a batch and of a save, the MB that the save adds, and those of the largest tensor."
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        learn = _learner(_random_dls(8, 16, 3, 64, 64), resnet18(), folder, _Stopwatch(saves=True), Checkpoints())
+        learn.fit(1)
+    largest = max(parameter.nbytes for parameter in learn.model.parameters()) / MB
+    return _batch_seconds(learn), learn.meter.seconds, learn.meter.added_mb, largest
+
+
+def cost() -> None:
+    added = run_fresh(_added_to_a_batch).value
+    batch, save, save_mb, largest_mb = run_fresh(_resnet_save).value
+    rows = [
+        ["Added to each batch", f"{added * 1000:.2f} ms", ""],
+        ["One save of a ResNet-18 with Adam", f"{save:.2f} s", ""],
+        ["Memory that the save adds", f"{save_mb:.1f} MB", f"{largest_mb:.0f} MB: {verdict(save_mb <= largest_mb)}"],
+    ]
+    for name, seconds in ((f"its batches of {batch * 1000:.0f} ms here", batch), ("batches of 30 ms", 0.03)):
+        share = added / seconds + 8 * save / 3600  # six timed saves, the opening one and the last
+        rows.append([f"So an hour's fit, with {name}, is slower by", f"{share:.2%}", f"1%: {verdict(share <= 0.01)}"])
+    publish("checkpoint-cost", ["", "Cost", "Target"], rows)
+
+
+_LEAKS = """
+import sys, time
+from fastai.basics import *
+
+KEPT = []
+
+class Leak(Callback):
+    def after_step(self):
+        KEPT.append(b"x" * int(sys.argv[1]))
+        print("items", self.epoch, *self.x.int().flatten().tolist(), flush=True)
+        time.sleep(0.02)
+
+rows = [(tensor([float(i)]), tensor([0.0])) for i in range(250)]
+train, valid = ([rows[i] for i in split] for split in RandomSplitter()(rows))
+dls = DataLoaders(DataLoader(train, bs=2, shuffle=True), DataLoader(valid, bs=2))
+learn = Learner(dls, nn.Linear(1, 1), MSELossFlat(), cbs=Leak())
+learn.fit(3)
+print("weights", [p.tolist() for p in learn.model.parameters()])
+"""
+_LEAKY_BATCHES = 300
+
+
+def _run_script(leak: int, *options: str) -> tuple[int, float, list[str]]:
+    "The exit status, the peak in MB and the lines of output, for a script that keeps `leak` bytes of each batch."
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
+        Path(folder, "train.py").write_text(_LEAKS)
+        command = [sys.executable, "-c", "import sys; from fastai_memsafe.cli import main; sys.exit(main())", "run"]
+        runner = psutil.Popen([*command, *options, "train.py", str(leak)], cwd=folder, stdout=output, stderr=output)
+        peak = 0
+        while runner.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(held_bytes(child.pid) for child in runner.children(recursive=True)))
+            time.sleep(0.05)
+        output.seek(0)
+        return runner.returncode, peak / MB, output.read().splitlines()
+
+
+def leaking_script() -> None:
+    _, healthy_mb, healthy = _run_script(0)
+    limit_mb = round(healthy_mb) + ROOM_MB
+    status, peak_mb, lines = _run_script(3 * ROOM_MB * MB // _LEAKY_BATCHES, "--limit", f"{limit_mb}MB")
+    ours, expected = ([line for line in run if line.startswith(("items", "weights"))] for run in (lines, healthy))
+    seen = [(words[1], item) for words in map(str.split, ours) if words[0] == "items" for item in words[2:]]
+    once = len(seen) == len(set(seen)) == 2 * _LEAKY_BATCHES
+    rows = [
+        ["Exit status", status, f"0: {verdict(status == 0)}"],
+        ["Restarts", sum("starting it again" in line for line in lines), ""],
+        ["Peak memory", f"{peak_mb:.0f} MB", f"{limit_mb} MB: {verdict(peak_mb <= limit_mb)}"],
+        ["Each item once an epoch", "yes" if once else "no", verdict(once)],
+        ["The batches and weights of a run without the leak", "yes" if ours == expected else "no", ""],
+    ]
+    publish("runner-leak", [f"{3 * ROOM_MB} MB leak, with {ROOM_MB} MB of room", "Result", "Target"], rows)
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, kills, first_batch, cost, leaking_script)
