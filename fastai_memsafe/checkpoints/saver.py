@@ -47,6 +47,10 @@ def _on_cpu(value: object) -> object:
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
+def _final_place(learn: Learner) -> dict[str, Any]:
+    return {"generators": get_generators(device_of(learn)), "orders": list(map(get_order, learn.dls.loaders))}
+
+
 class Saver:
     "Saves and restores `learn` in the folder `path`. All ranks make the same calls."
 
@@ -95,11 +99,10 @@ class Saver:
     ) -> State:
         "The state of the fit. It is whole only on rank 0."
         learn = self.learn
-        now = {"generators": get_generators(device_of(learn)), "orders": list(map(get_order, learn.dls.loaders))}
 
         def own_part() -> State:
             part = {
-                "place": encode(vars(place) if place else now),
+                "place": encode(vars(place) if place else _final_place(learn)),
                 "record": record_state(learn, finished=place is None),
                 "carried": carried or carried_state(learn),
             }

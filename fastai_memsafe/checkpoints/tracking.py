@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Body', 'Stage', 'TRACKERS', 'Tracker', 'TracksFits']
 
-# %% ../../nbs/api/checkpoints/tracking.ipynb #6cb72903
+# %% ../../nbs/api/checkpoints/tracking.ipynb #57e4e253
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -34,6 +35,7 @@ class Tracker:
     def __init__(self, learn: Learner, saver: Saver) -> None:
         self.learn = learn
         self.saver = saver
+        self.thread = threading.get_ident()
         self.place: Place | None = None
         self.at_rest = False
         self.saved: Place | None = None  # A copy of the place of the last checkpoint
@@ -210,14 +212,22 @@ TRACKERS: dict[int, Tracker] = {}  # By the id of each learner that is in a fit
 _stock = getattr(Learner._with_events, "stock", Learner._with_events)
 
 
+def _new_tracker(learn: Learner) -> Tracker | None:
+    "A fit that a callback runs on another learner is part of the fit around it, and has no tracker."
+    cbs = [cb for cb in reversed(learn.cbs) if isinstance(cb, TracksFits)]
+    if not cbs or any(tracker.thread == threading.get_ident() for tracker in list(TRACKERS.values())):
+        return None
+    return max(cbs, key=lambda cb: cb.precedence).make_tracker()
+
+
 def _with_events(learn: Learner, body: Body, name: str, *args: Any, **kwargs: Any) -> None:
     def stage(body: Body) -> None:
         _stock(learn, body, name, *args, **kwargs)
 
     if tracker := TRACKERS.get(id(learn)):
         tracker.run_stage(name, stage, body)
-    elif name == "fit" and (cbs := [cb for cb in reversed(learn.cbs) if isinstance(cb, TracksFits)]):
-        tracker = TRACKERS[id(learn)] = max(cbs, key=lambda cb: cb.precedence).make_tracker()
+    elif name == "fit" and (tracker := _new_tracker(learn)):
+        TRACKERS[id(learn)] = tracker
         try:
             tracker.run(stage, body)
         finally:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from checkpoint_jobs import At, Checkpoints, ctrl_c, fa, outcome, toy
 
+from fastai_memsafe.all import pack_items
 from fastai_memsafe.checkpoints import sequence
 from fastai_memsafe.checkpoints.state.plain import decode, encode
 from fastai_memsafe.checkpoints.state.randomness import CPU, get_generators, set_generators
@@ -408,3 +409,50 @@ def test_intervals():
     for bad in (0, "0s", "10", 2.5, "5ms", "soon", None):
         with pytest.raises(ValueError, match="is no interval"):
             Checkpoints(every=bad)
+
+
+class Caching(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows, self.loaded, self.by_position = torch.arange(8.0)[:, None], [None] * 8, {}
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, i):
+        self.loaded[i] = self.by_position[i] = (self.rows[i], self.rows[i])
+        return self.loaded[i]
+
+
+def test_a_dataset_that_fills_a_cache_is_still_the_same(tmp_path):
+    def script(at):
+        new_process()
+        dls = fa.DataLoaders(*(fa.DataLoader(Caching(), bs=2) for _ in range(2)), device="cpu")
+        learn = fa.Learner(dls, torch.nn.Linear(1, 1), fa.MSELossFlat(), path=tmp_path, cbs=[Checkpoints(), at])
+        learn.fit(1)
+        learn.fit(1)
+
+    interrupted(script, ctrl_c(5))
+    script(at := At())
+    assert at.counts[True] == 3
+
+
+def test_a_fit_inside_a_fit_is_part_of_it(tmp_path):
+    probe = At(2, lambda: toy(tmp_path, Checkpoints()).fit(1))
+    toy(tmp_path, Checkpoints(), probe).fit(1)
+    assert names(tmp_path / "checkpoints") == ["fit-0.pt"]
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_packed_items_are_the_same_items(tmp_path, as_frame):
+    def learner(at):
+        files = [Path(f"images/{i}.png") for i in range(20)]
+        items = fa.pd.DataFrame({"file": list(map(str, files))}) if as_frame else files
+        load = [lambda item: torch.tensor([float(Path(item.file if as_frame else item).stem)])]
+        dls = fa.Datasets(items, [load, load], splits=fa.EndSplitter()(items)).dataloaders(bs=4, num_workers=0)
+        return fa.Learner(dls, torch.nn.Linear(1, 1), fa.MSELossFlat(), path=tmp_path, cbs=[Checkpoints(), at])
+
+    interrupted(learner(ctrl_c(1)).fit, 1)
+    learn = learner(at := At())
+    pack_items(learn.dls)
+    learn.fit(1)
+    assert at.counts[True] == 3
