@@ -110,7 +110,7 @@ def _wait(job: subprocess.Popen, limit: int | None) -> int | None:
     if limit is None:
         job.wait()
         return None
-    probe = type(make_probe())(job.pid)
+    probe = make_probe(pid=job.pid)
     while job.poll() is None:
         pause = _LOOK_SECONDS
         with suppress(psutil.Error, OSError, KeyError):  # the job has just ended

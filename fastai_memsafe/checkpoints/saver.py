@@ -83,7 +83,7 @@ class Saver:
         "Print a line, which in a terminal takes the place of an unfinished progress bar."
         if self.ranks.share.rank == 0 and not (once and text in self.sequence.told):
             self.sequence.told.add(text)
-            start = "\r\033[K" if sys.stdout.isatty() and not IN_NOTEBOOK else ""
+            start = "\r\033[K" if sys.stdout and sys.stdout.isatty() and not IN_NOTEBOOK else ""
             print(f"{start}Checkpoints: {text}", flush=True)
 
     def warn(self, text: str) -> None:

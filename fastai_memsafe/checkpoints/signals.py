@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
 
@@ -52,7 +53,8 @@ class HeldSignals:
             if callable(handler):
                 handler(number, sys._getframe())
             elif number in _STOPS and handler == signal.SIG_DFL:
-                sys.stdout.flush()
+                with suppress(OSError):  # the same signal may have ended the reader
+                    print(end="", flush=True)
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
                 sys.exit(128 + number)  # a container's first process outlives its own signal
