@@ -144,6 +144,14 @@ def test_no_advice_turns_binary_data_into_text(tmp_path, format, options):
             rows(save(tmp_path, "corpus.dat", data), ["text"], format=format, **options)
 
 
+def test_a_damaged_file_is_named_or_left_out(tmp_path):
+    files = [save(tmp_path, "a.jsonl", JSONL), save(tmp_path, "b.jsonl.zst", FILES["a.jsonl.zst"][:-9])]
+    with pytest.raises(ValueError, match="b.jsonl.zst is damaged.*errors='skip'"):
+        LazyTextDataLoaders.from_files(files, **AS_IS)
+    with pytest.warns(UserWarning, match="b.jsonl.zst"):
+        assert len(LazyTextDataLoaders.from_files(files, errors="skip", valid_pct=0, **AS_IS).store) == 6
+
+
 def test_odd_files_that_are_text(tmp_path):
     padded = save(tmp_path, "a.csv", b"Review Text,label\n" + b"some words\0\0\0,a\n" * 9)
     assert rows(padded, ["review_text"]) == [("some words\0\0\0",)] * 9
@@ -199,6 +207,19 @@ def test_nested_fields(tmp_path):
             rows(file, ["meta.text"])
     dls = LazyTextDataLoaders.from_df(pd.DataFrame(NESTED), text_col="meta.body", label_col="meta.tags.0", **AS_IS)
     assert texts(dls.test_dl(pd.DataFrame(NESTED)).dataset) == TEXTS
+
+
+def test_columns_of_ids(tmp_path):
+    table = pd.DataFrame({"input_ids": [[2, 3, 4], [4], [3, 3]], "label": [0, 1, 0]})
+    table.to_parquet(tmp_path / "a.parquet")
+    table.to_csv(tmp_path / "a.csv")
+    table.to_json(tmp_path / "a.json", orient="records")
+    options = {"ids_col": "input_ids", "text_vocab": ["xxunk", "xxpad", *"abc"], "bs": 1, "valid_pct": 0}
+    made = [LazyTextDataLoaders.from_files(tmp_path / f"a.{end}", **options) for end in ("parquet", "csv", "json")]
+    for dls in [*made, LazyTextDataLoaders.from_df(table, **options)]:
+        assert words(dls.store) == [list("abc"), ["c"], ["b", "b"]] and dls.vocab[1] == [0, 1]
+    with pytest.raises(ValueError, match=r"line 2: '\[1 ... 9\]' is not a list of token ids"):
+        LazyTextDataLoaders.from_files(save(tmp_path, "b.csv", "input_ids,label\n[1 ... 9],0\n"), **options)
 
 
 def test_a_hugging_face_dataset(capsys):
