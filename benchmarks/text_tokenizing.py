@@ -4,6 +4,7 @@ Set CORPORA to the folder that nbs/reference/benchmarks/tokenizing.md describes.
 are left out.
 """
 
+import gc
 import hashlib
 import io
 import json
@@ -46,6 +47,7 @@ class Result(NamedTuple):
 
 
 def _answer(pipe: Connection, fn: Callable[[], Any], code: Path | None) -> None:
+    gc.freeze()  # or a collection would copy the pages of the imports, which would count as this build's memory
     if code:
         sys.path.insert(0, str(code))
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):

@@ -29,7 +29,7 @@ from .word_cache import DEFAULT_RULES, WordCache
 class SpacyEncoder(Encoder):
     "fastai's default tokenizer, for a language that spaCy splits by rules."
 
-    chunk_size = 2 * MB  # Each chunk lists its words, and a larger one has fewer for its size
+    chunk_size = MB
 
     def __init__(self, tok: SpacyTokenizer | None, rules: Sequence[Rule]) -> None:
         super().__init__(SpacyTokenizer() if tok is None else tok, rules)
