@@ -3,16 +3,24 @@
 Results go to the temporary folder, which needs 5 GB free and must be on a disk. Set TMPDIR to choose it.
 """
 
+import ctypes
 import multiprocessing
+import random
+import runpy
+import signal
 import tempfile
+import time
 from collections.abc import Callable
-from itertools import product
+from functools import partial
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import psutil
 import torch
+from fastai.tabular.all import TabularDataLoaders, tabular_learner
 from fastai.vision.all import (
     Callback,
     CategoryBlock,
@@ -26,6 +34,7 @@ from fastai.vision.all import (
     ItemGetter,
     Learner,
     TfmdDL,
+    accuracy,
     resnet18,
     set_seed,
     vision_learner,
@@ -33,7 +42,18 @@ from fastai.vision.all import (
 from harness import MB, Meter, publish, run_fresh, run_sections, verdict
 from torch import nn
 
-from fastai_memsafe.all import ConfusionCounts, StreamedInterpretation, ToDisk
+from fastai_memsafe.all import (
+    ConfusionCounts,
+    PredBatch,
+    ReduceMetrics,
+    StreamedInterpretation,
+    ToDisk,
+    ToFiles,
+    TopK,
+    TopLosses,
+    ToTable,
+)
+from fastai_memsafe.base.nests import leaves
 
 TARGET_MB, LIMIT_MB = 64, 6144
 NOISE = 0.05  # Times closer than this count as equal
@@ -212,5 +232,131 @@ def tta() -> None:
     publish("preds-tta", ["Test-time augmentation, 256 MB result", "Peak RSS added"], rows)
 
 
+TABLE_ROWS, TABLE_MB, N_KILLS = 10_000_000, 100, 50
+
+
+def table_cost(route: str, suffix: str, n_rows: int) -> tuple[float, float]:
+    "The seconds and the MB that it takes to predict `n_rows` named rows and write them."
+    set_seed(0)
+    train = pd.DataFrame({"x": np.random.randn(64), "y": ["no", "yes"] * 32})
+    dls = TabularDataLoaders.from_df(train, cont_names=["x"], y_names="y", bs=16, device="cpu")
+    learn = quiet(tabular_learner(dls, layers=[]))
+    names = "row_" + pd.RangeIndex(n_rows).astype("string")
+    dl = dls.test_dl(pd.DataFrame({"x": np.random.randn(n_rows).astype("float32")}, index=names), bs=4096)
+    with tempfile.TemporaryDirectory() as folder, Meter() as meter:
+        path = Path(folder, f"table{suffix}")
+        if route == "ToTable":
+            learn.get_preds_streamed(dl=dl, reducer=ToTable(path))
+        else:
+            preds = learn.get_preds(dl=dl)[0].numpy()
+            labels = pd.array(list(dls.vocab)).take(preds.argmax(1))
+            frame = pd.DataFrame({"item": names, "label": labels, "no": preds[:, 0], "yes": preds[:, 1]})
+            (frame.to_csv if suffix == ".csv" else frame.to_parquet)(path, index=False)
+    return meter.seconds, meter.added_mb
+
+
+def tables() -> None:
+    cases = [(route, suffix, TABLE_ROWS) for suffix in (".parquet", ".csv") for route in ("pandas", "ToTable")]
+    found, rows = iter(measure(table_cost, *cases)), []
+    for kind in "Parquet", "CSV":
+        (stock_seconds, stock_mb), (seconds, added) = next(found), next(found)
+        target = f"no slower: {verdict(seconds <= stock_seconds * (1 + NOISE))}; "
+        target += f"at most {TABLE_MB} MB: {verdict(added <= TABLE_MB)}"
+        rows.append([f"{kind}: `get_preds`, then pandas", f"{stock_seconds:.1f} s", megabytes(stock_mb), ""])
+        rows.append([f"{kind}: `ToTable`", f"{seconds:.1f} s", megabytes(added), target])
+    publish("preds-tables", [f"{TABLE_ROWS:,} rows", "Time", "Peak RSS added", "Target"], rows)
+
+
+def bytes_copied() -> dict[str, tuple[int, int]]:
+    "For each route, the bytes that it keeps and those that it copies to the host."
+    fixtures = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "devices" / "conftest.py"))
+    counter = ctypes.c_int64.in_dll(fixtures["stand_in"].__wrapped__(), "bytes_to_host")
+    learn = linear_learner(2048, n_classes=1000)
+    learn.dls.to(torch.device("second", 0))
+    learn.model.to(learn.dls.device)
+    reducers = {
+        "`TopK(5)`": TopK(5),
+        "`TopLosses(9)`": TopLosses(9),
+        "`ConfusionCounts()`": ConfusionCounts(),
+        "`ReduceMetrics(accuracy)`": ReduceMetrics(accuracy),
+        "`lambda batch: batch.decoded`": lambda batch: batch.decoded,
+        "`lambda batch: batch.losses`": lambda batch: batch.losses,
+    }
+    routes = {"`get_preds()[0].topk(5)`": lambda: learn.get_preds()[0].topk(5)}
+    routes |= {name: partial(learn.get_preds_streamed, reducer=reducer) for name, reducer in reducers.items()}
+    found = {}
+    for name, route in routes.items():
+        counter.value = 0
+        found[name] = sum(np.asarray(part).nbytes for part in leaves(route())), counter.value
+    return found
+
+
+def device() -> None:
+    rows = [
+        [
+            name,
+            f"{kept:,}",
+            f"{copied:,}",
+            "" if "get_preds" in name else f"at most twice: {verdict(copied <= 2 * kept)}",
+        ]
+        for name, (kept, copied) in run_fresh(bytes_copied).value.items()
+    ]
+    publish("preds-device", ["Route", "Bytes kept", "Bytes copied", "Target"], rows)
+
+
+def as_files(batch: PredBatch) -> list:
+    return [(f"{item}.npy", pred) for item, pred in zip(batch.items, batch.preds, strict=True)]
+
+
+def content(path: Path) -> Any:
+    return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
+
+
+def kill_trials(name: str, n_kills: int) -> tuple[int, int]:
+    "Of `n_kills` jobs that write `name`, how many resume to the right content, and how many show a partial one."
+    learn, fork, draw = linear_learner(200, n_classes=4, bs=8), multiprocessing.get_context("fork"), random.Random(0)
+
+    def job(path: Path) -> None:
+        learn.get_preds_streamed(
+            reducer=ToTable(path, resume=True) if path.suffix else ToFiles(path, as_files, resume=True)
+        )
+
+    def forked(path: Path, seconds: float | None) -> bool:
+        "Run the job, and return whether it was still there to be killed after `seconds`."
+        child = fork.Process(target=job, args=[path])
+        child.start()
+        child.join(seconds)
+        child.kill()
+        child.join()
+        return child.exitcode == -signal.SIGKILL
+
+    with tempfile.TemporaryDirectory() as folder:
+        job(Path(folder, name))
+        expected, began = content(Path(folder, name)), time.perf_counter()
+        forked(Path(folder, "timed", name), None)
+        whole_run, outcomes = time.perf_counter() - began, []
+        paths = (Path(folder, str(number), name) for number in count())
+        while len(outcomes) < n_kills:
+            if forked(path := next(paths), draw.uniform(0, whole_run)):
+                is_partial = path.exists() and content(path) != expected
+                job(path)
+                outcomes.append((content(path) == expected, is_partial))
+    return sum(same for same, _ in outcomes), sum(is_partial for _, is_partial in outcomes)
+
+
+def all_kill_trials(n_kills: int) -> list[tuple[int, int]]:
+    return [kill_trials(name, n_kills) for name in ("table.csv", "files")]
+
+
+def kills() -> None:
+    rows = [
+        [name, N_KILLS, same, partial_results, verdict(same == N_KILLS and not partial_results)]
+        for name, (same, partial_results) in zip(
+            ("`ToTable`", "`ToFiles`"), run_fresh(all_kill_trials, N_KILLS).value, strict=True
+        )
+    ]
+    publish("preds-kills", ["Reducer", "Kills", "Resumed to the same content", "Left a partial result", "Target"], rows)
+
+
 if __name__ == "__main__":
-    run_sections(__doc__, memory, speed, descriptors, confusion, tta)
+    run_sections(__doc__, memory, speed, descriptors, confusion, tta, tables, device, kills)

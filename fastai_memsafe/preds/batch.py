@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..base.nests import batch_size, leaves, map_leaves
 from ..loading.plan import Batch
-from .dict_batches import IGNORED
+from ..loading.token_means import IGNORED
 from .naming import Namer
 from .outputs.columns import ListReader
 
@@ -120,7 +120,7 @@ class PassInfo(NamedTuple):
     act: Callable | None = None  # By default the loss function's activation, or none for a layer
     layer: Any = None  # The name of a layer, or a list or dict of names
     namer: Namer | None = None
-    classes: Any = None  # The names that the loaders know, which need not be those of the model's outputs
+    classes: list | None = None  # The names that the loaders know, which need not be those of the model's outputs
     token_targets: bool = False  # As in `Plan`
     windows: bool = False  # Whether rows are a recurrent language model's windows
 
@@ -160,12 +160,13 @@ class PredBatch:
         return self.info.namer(self.idxs.numpy()) if self.info.namer else self.idxs.tolist()
 
     @cached_property
-    def classes(self) -> Any:
+    def classes(self) -> list | None:
         "The names of the classes, if the loaders have one for each of the model's outputs; or else `None`."
         output, classes = self.raw[0], self.info.classes
         if classes is None or not isinstance(output, Tensor) or output.ndim < 2:
             return None
-        return classes if len(classes) == output.shape[class_axis(self.step.loss_func)] else None
+        axis = class_axis(self.step.loss_func)
+        return classes if -output.ndim <= axis < output.ndim and len(classes) == output.shape[axis] else None
 
     @cached_property
     def inputs(self) -> Any:

@@ -33,7 +33,7 @@ from .batch import PassInfo, PredBatch, map_tensors
 from .dict_batches import as_tuple
 from .dropped import Dropped
 from .loaders import SequencePlan, plan_pass
-from .naming import class_names, namer_of
+from .naming import class_names, namer_of, plain_names
 from .outputs.columns import ListReader
 
 # %% ../../nbs/api/preds/loop.ipynb #5a33759d
@@ -151,7 +151,7 @@ class Loop:
     def _validating(self, plan: Plan) -> Iterator[LoaderPass]:
         learn = self.learn
         learn.dl, learn.n_iter, learn.pred = plan.dl, plan.n_batches, None
-        classes = None if plan.windows or plan.token_targets else class_names(learn.dls, plan.dl)
+        classes = None if plan.windows or plan.token_targets else plain_names(class_names(learn.dls, plan.dl))
         self._info = PassInfo(
             self._lists, self.act, self.layer, namer_of(plan), classes, plan.token_targets, bool(plan.windows)
         )

@@ -8,6 +8,7 @@ __all__ = ['TorchMetric', 'ReduceMetrics']
 # %% ../../nbs/api/preds/metrics.ipynb #a2efefae
 import sys
 import warnings
+from collections.abc import Mapping
 from copy import copy, deepcopy
 from functools import partial
 from itertools import count
@@ -20,6 +21,7 @@ from fastcore.basics import camel2snake, detuplify, getcallable
 from torch import Tensor, nn
 
 from ..base.nests import leaves
+from ..loading.token_means import accumulate_over_tokens
 from .batch import PredBatch, class_axis, detach_locally
 from .reducers import Reducer
 
@@ -187,11 +189,7 @@ class ReduceMetrics(Reducer):
         batch.step.need_targets("A metric")
         self.n_batches += 1
         for metric in self.metrics.values():
-            step = batch.step
-            if type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate):
-                step = copy(step)
-                step.to_detach = partial(detach_locally, cpu=False)  # their sum can wait on the device
-            metric.accumulate(step)
+            _accumulate(metric, batch)
             if isinstance(total := vars(metric).get("total"), Tensor) and total.dtype == torch.float32:
                 # A float32 sum stops counting single items at 17 million. Apple's GPUs have no float64.
                 metric.total = (total.cpu() if total.is_mps else total).double()
@@ -218,6 +216,17 @@ class ReduceMetrics(Reducer):
 
     def result(self) -> dict[str, Any]:
         return {name: _plain(metric.value) if self.n_batches else None for name, metric in self.metrics.items()}
+
+
+def _accumulate(metric: Any, batch: PredBatch) -> None:
+    step = batch.step
+    if batch.info.windows or batch.info.token_targets or isinstance(step.x, Mapping):
+        accumulate_over_tokens(metric, step)
+        return
+    if type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate):
+        step = copy(step)
+        step.to_detach = partial(detach_locally, cpu=False)  # their sum can wait on the device
+    metric.accumulate(step)
 
 
 def _as_metrics(given: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import operator
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -26,7 +27,10 @@ from fastai_memsafe.base.nests import map_leaves
 from fastai_memsafe.base.ranks import all_gather, current_share
 from fastai_memsafe.preds.interpret import StreamedInterpretation
 from fastai_memsafe.preds.metrics import ReduceMetrics
+from fastai_memsafe.preds.outputs.scratch import Spool
 from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_files import ToFiles
+from fastai_memsafe.preds.outputs.to_table import ToTable
 from fastai_memsafe.preds.outputs.to_tensors import TopK
 from fastai_memsafe.preds.reducers import ConfusionCounts, Fold, Reducer, TopLosses
 
@@ -161,6 +165,46 @@ def everything(folder):
 def die():
     time.sleep(0.5)  # the others finish their shares meanwhile
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def as_files(batch):
+    return [(f"{item}.npy", pred) for item, pred in zip(batch.items, batch.preds, strict=True)]
+
+
+def outputs(folder, resume=False):
+    return [
+        ToDisk(folder / "disk", resume=resume),
+        ToTable(folder / "table.csv", resume=resume),
+        ToFiles(folder / "files", as_files, resume=resume),
+    ]
+
+
+def write_outputs(folder):
+    "Returns the files that this rank opened for writing during the pass, and the results' errors."
+    opened, watching = set(), []
+
+    def note(event, args):
+        if event == "open" and watching and args[2] & (os.O_WRONLY | os.O_RDWR):
+            opened.add(str(args[0]))
+
+    sys.addaudithook(note)
+    cbs = Callback(before_validate=lambda _: watching.append(True), after_validate=lambda _: watching.clear())
+    with warnings.catch_warnings(action="ignore"):
+        results = points().get_preds_streamed(dl=points_dl(skip=[5]), reducer=outputs(folder), cbs=cbs, on_skip="drop")
+    return opened, [len(result) for result in results]
+
+
+def lose_a_journal(folder):
+    "Rank 1's rows never reach the disk."
+    if dist.get_rank() == 1:
+        Spool.put = lambda *args: 0
+    outcomes = []
+    for output in outputs(folder):
+        try:
+            points().get_preds_streamed(reducer=output)
+        except OSError as error:
+            outcomes.append(str(error))
+    return outcomes
 
 
 def crash(folder):

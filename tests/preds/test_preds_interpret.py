@@ -60,6 +60,12 @@ def test_the_plots_are_fastais(plot, args):
     assert texts[0] == texts[1]
 
 
+def test_a_slice_gives_those_items():
+    interp = StreamedInterpretation.from_learner(points())
+    assert_same(interp[2:5], interp[[2, 3, 4]])
+    assert_same(interp[:][-1], interp.losses)
+
+
 def test_class_names_are_drawn_as_text():
     interp = StreamedInterpretation.from_learner(vision(names=(r"$\nope$", "$5-$10", "c")))
     interp.plot_confusion_matrix()

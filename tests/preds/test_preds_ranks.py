@@ -4,6 +4,8 @@ import multiprocessing
 import pickle
 import shutil
 
+import numpy as np
+import pandas as pd
 import preds_on_ranks as on_ranks
 import pytest
 from preds_learners import Batches, assert_same, points, throw
@@ -102,6 +104,23 @@ def test_ranks_without_a_process_group_are_warned(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(UserWarning, match="distrib_ctx"):
         assert_same(learn.get_preds_streamed(), expected)
+
+
+def test_no_two_ranks_write_to_one_file(tmp_path):
+    (first, counts), (second, other_counts) = outcomes(on_ranks.write_outputs, 2, tmp_path)
+    assert first and second and not first & second and counts == other_counts == [22] * 3
+    kept = [i for i in range(23) if i != 5]
+    expected, table = points().get_preds()[0][kept], pd.read_csv(tmp_path / "table.csv")
+    assert table.item.tolist() == kept
+    assert_same(np.float32([row.split() for row in table.pred]), expected)
+    assert_same(np.stack([np.load(tmp_path / "files" / f"{i}.npy") for i in kept]), expected)
+    assert_same(load_preds(tmp_path / "disk").preds, expected)
+
+
+def test_a_result_that_lacks_rows_is_never_published(tmp_path):
+    for errors in outcomes(on_ranks.lose_a_journal, 2, tmp_path):
+        assert len(errors) == 3 and all("11 rows that were predicted are missing" in error for error in errors)
+    assert not [path for name in ("table.csv", "files", "disk/manifest.json") if (path := tmp_path / name).exists()]
 
 
 def test_a_dead_rank_leaves_a_result_that_any_number_of_ranks_resume(tmp_path):

@@ -1,11 +1,27 @@
 """`tta_streamed` beside `tta`, under the same seed."""
 
+import numpy as np
 import pytest
 import torch
 from fastai.metrics import accuracy, accuracy_multi, mae
 from fastai.torch_core import set_seed
-from fastai.vision.all import IntToFloatTensor, RandomResizedCrop, ToTensor, aug_transforms
-from preds_learners import Batches, assert_same, multi_label, points, regression, throw, vision
+from fastai.vision.all import (
+    Brightness,
+    DataBlock,
+    Dihedral,
+    DihedralItem,
+    Flip,
+    FlipItem,
+    ImageBlock,
+    IntToFloatTensor,
+    Learner,
+    MaskBlock,
+    RandomResizedCrop,
+    Resize,
+    ToTensor,
+    aug_transforms,
+)
+from preds_learners import Batches, assert_same, multi_label, points, quiet, regression, throw, vision
 
 import fastai_memsafe.preds.tta  # noqa: F401
 from fastai_memsafe.preds.metrics import ReduceMetrics
@@ -84,6 +100,43 @@ def test_resuming(tmp_path):
     saved = learn.tta_streamed(n=2, reducer=ToDisk(tmp_path, resume=True), cbs=seen)
     assert seen.numbers == [2, 2, 2]
     assert_same(saved.preds, learn.tta(n=2)[0])
+
+
+def perfect_segmenter(shape=(8, 8), **tfms):
+    "Its masks are the white pixels of random images."
+    masks = np.random.default_rng(0).integers(0, 2, (20, *shape), dtype=np.uint8)
+    block = DataBlock(
+        (ImageBlock, MaskBlock(["no", "yes"])), get_x=lambda i: masks[i] * 255, get_y=lambda i: masks[i], **tfms
+    )
+    model = torch.nn.Conv2d(3, 2, 1)
+    model.load_state_dict(
+        {"weight": torch.tensor([[-9.0] * 3, [9.0] * 3])[..., None, None], "bias": torch.tensor([13.0, -13.0])}
+    )
+    return quiet(Learner(block.dataloaders(range(20), bs=4, num_workers=0, device="cpu"), model))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_tfms": [Dihedral(p=1.0), Flip()]},
+        {"item_tfms": [FlipItem(), DihedralItem()]},
+        {"shape": (8, 12), "batch_tfms": Flip()},
+        {"shape": (8, 12), "item_tfms": Resize(8), "batch_tfms": Flip()},
+    ],
+)
+def test_masks_are_turned_back_before_they_are_blended(options):
+    (augmented, plain), _ = seeded(perfect_segmenter(**options).tta_streamed, n=3, beta=None)
+    assert_same(augmented, plain)
+
+
+@pytest.mark.parametrize("tfms", [{"batch_tfms": aug_transforms()}, {"item_tfms": RandomResizedCrop(8)}])
+def test_what_cannot_be_undone_in_a_mask_is_refused_and_the_remedy_works(tfms):
+    learn = perfect_segmenter(**tfms)
+    with pytest.raises(ValueError, match="cannot undo"):
+        learn.tta_streamed()
+    remedy = {"item_tfms": [Resize(8), ToTensor], "batch_tfms": [IntToFloatTensor, Flip(), Brightness()]}
+    preds, targs = learn.tta_streamed(n=2, **remedy)
+    assert torch.equal(preds.argmax(1), targs)
 
 
 def test_what_cannot_be_augmented_is_refused():

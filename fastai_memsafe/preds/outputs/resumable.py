@@ -111,7 +111,7 @@ class Resumable(RowReducer):
         if batch.number.bit_count() <= 1:
             self._notes.put([], {"sample": take_sample(batch, self._among_all(batch.number))})
         if batch.classes is not None and not self._has_noted_classes:
-            self._notes.put([], {"classes": np.array(list(batch.classes)).tolist()})
+            self._notes.put([], {"classes": batch.classes})
             self._has_noted_classes = True
         reached = Reached(batch.number + 1, plan.mark) if isinstance(plan, CountedPlan) else Reached(batch.number + 1)
         self.progress.note(reached, self.sync)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Sample', 'take_sample', 'pick_samples', 'Recheck']
 
-# %% ../../../nbs/api/preds/outputs/samples.ipynb #03f59807
+# %% ../../../nbs/api/preds/outputs/samples.ipynb #1483bda0
+import math
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,13 +34,14 @@ class Sample(NamedTuple):
     batch: int  # Its number among all ranks' batches
     idxs: str  # A digest of its positions
     names: str  # A digest of its items' names
-    values: list[list[float]]
+    values: list[list[float | None]]  # JSON has only finite numbers
 
 
-def _some_values(t: Tensor) -> list[float]:
+def _some_values(t: Tensor) -> list[float | None]:
     flat = t.detach().as_subclass(Tensor).reshape(-1)
     picks = torch.arange(min(len(flat), _VALUES)) * 2654435761 % max(len(flat), 1)  # a prime: any column may be hit
-    return flat[picks.to(flat.device)].cpu().real.double().tolist()
+    values = flat[picks.to(flat.device)].cpu().real.double().tolist()
+    return [value if math.isfinite(value) else None for value in values]
 
 
 def take_sample(batch: PredBatch, number: int) -> Sample:
@@ -52,7 +54,8 @@ def take_sample(batch: PredBatch, number: int) -> Sample:
 def _agree(a: Sample, b: Sample, rounding: float) -> bool:
     if a.names != b.names or list(map(len, a.values)) != list(map(len, b.values)):
         return False
-    for ours, theirs in zip(map(np.array, a.values), b.values, strict=True):
+    for pair in zip(a.values, b.values, strict=True):
+        ours, theirs = np.array(pair, float)
         scale = np.abs(ours[np.isfinite(ours)]).max(initial=0)
         if not np.allclose(ours, theirs, rtol=0, atol=rounding * scale + 1e-6, equal_nan=True):
             return False
@@ -74,12 +77,12 @@ class Recheck:
 
     def run(self, loop: Loop, plan: Plan, stateful: bool) -> None:
         "Predict the batches of a seekable `plan` again. A `stateful` model can repeat only the first."
-        for number in [n for n in self.samples if n < (1 if stateful else plan.n_batches or 0) and plan.n_batches]:
-            new: list[Sample] = []
-            loop.run_some(plan, [number], lambda batch, new=new: new.append(take_sample(batch, 0)))  # type: ignore[misc]
+        n_batches = min(plan.n_batches or 0, 1) if stateful else plan.n_batches or 0
+        for number in (number for number in self.samples if number < n_batches):
+            new = _predict_sample(loop, plan, number)
             if new and self._differs(loop, number, new[0]):
-                loop.run_some(plan, [number], lambda batch, new=new: new.append(take_sample(batch, 0)))  # type: ignore[misc]
-                return self._refuse_unless_random(loop, new)
+                self._refuse_unless_random(loop, new + _predict_sample(loop, plan, number))
+                return
 
     def in_stream(self, loop: Loop, plan: Plan, batch: PredBatch) -> None:
         "Compare a `batch` of a loader that can be read only once."
@@ -106,6 +109,13 @@ class Recheck:
             "ones. They are kept, since the weights, items and settings are the same.",
             stacklevel=2,
         )
+
+
+def _predict_sample(loop: Loop, plan: Plan, number: int) -> list[Sample]:
+    "A sample of batch `number`, unless all its items are left out."
+    samples: list[Sample] = []
+    loop.run_some(plan, [number], lambda batch: samples.append(take_sample(batch, number)))
+    return samples
 
 
 def _rounding(loop: Loop) -> float:

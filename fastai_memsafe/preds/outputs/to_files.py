@@ -94,7 +94,6 @@ class ToFiles(Resumable):
 
     def join(self) -> None:
         self._unsynced: list[Path] = []
-        self._has_checked = False
         self._replaces = self.folder.manifest() is not None
 
     def write(self, batch: PredBatch) -> None:
@@ -106,10 +105,9 @@ class ToFiles(Resumable):
             )
         names = [_checked_name(name) for name, _ in files]
         n_bytes = sum(self._write_file(name, _as_bytes(name, file[1])) for name, file in zip(names, files, strict=True))
-        if not self._has_checked and batch.number == 0:
+        if batch.number == 0:
             rows = np.broadcast_to(np.uint8(0), (len(batch), n_bytes // len(batch)))
             check_space(self.folder.path, expected_bytes(self.job.plan, batch, [rows]), _NO_ROOM)
-        self._has_checked = True
         self.journal.put([batch.idxs.numpy()], names)
 
     def sync(self) -> None:
@@ -119,15 +117,18 @@ class ToFiles(Resumable):
         super().sync()
 
     def collect(self) -> np.ndarray:
-        "Move each item's latest file into one tree. After a kill, this finds some of them there already."
+        "Move each item's latest file into one tree, unless an earlier attempt has finished that."
         seen, work = np.zeros(self.job.plan.n_rows or 0, bool), self.folder.work
-        has_published = (work / "finishing.json").exists()
+        is_gathered = (work / "finishing.json").exists()
+        if not is_gathered and (work / "tree").exists():
+            (work / "tree").rename(work / f"tree-{self.writer}")
+        earlier_trees = sorted(work.glob("tree-*"), reverse=True)
         with (work / _NAMES).open("w", encoding="utf-8") as listing:
             for journal in reversed(self.journals()):
-                source = work / journal.name.replace("rows", "files")
+                sources = [work / journal.name.replace("rows", "files"), *earlier_trees]
                 for record in self.records(journal):
                     for idx, name in zip(record.arrays[0].tolist(), record.note, strict=True):
-                        if not seen[idx : idx + 1].any() and (has_published or self._gather(source, name)):
+                        if not seen[idx : idx + 1].any() and (is_gathered or self._gather(sources, name)):
                             seen = mark_seen(seen, np.array([idx]))
                             listing.write(json.dumps(name) + "\n")
         return seen
@@ -164,16 +165,15 @@ class ToFiles(Resumable):
         self._unsynced.append(path)
         return path.write_bytes(content)
 
-    def _gather(self, source: Path, name: str) -> bool:
-        "Move the file `name` from `source` into the tree. Returns whether it is there."
+    def _gather(self, sources: list[Path], name: str) -> bool:
+        "Move the file `name` into the tree from the first of `sources` that has it. Returns whether any has."
         target = self.folder.work / "tree" / name
-        if not (source / name).exists():
-            return target.exists()
         if target.exists():
             raise _same_name(name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        (source / name).rename(target)
-        return True
+        if source := next((source for source in sources if (source / name).exists()), None):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (source / name).rename(target)
+        return source is not None
 
     def _check_free(self, name: str) -> None:
         if (self.path / name).exists():

@@ -95,8 +95,8 @@ class _DefaultColumns:
 
     def __init__(self, batch: PredBatch) -> None:
         is_classifier = batch.classes is not None and batch.info.layer is None and batch.raw[0].ndim == 2
-        self.classes = _as_column(np.array(list(batch.classes)).tolist()) if is_classifier else None
-        names = map(str, batch.classes if is_classifier else ())
+        self.classes = _as_column(batch.classes) if is_classifier else None
+        names = map(str, batch.classes or ())
         self.names = [f"{name}_score" if name in ("item", "label") else name for name in names]
 
     def __call__(self, batch: PredBatch) -> dict[str, Any]:

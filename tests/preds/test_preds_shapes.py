@@ -1,0 +1,121 @@
+"""Outputs with an entry for each item, dict batches, several layers and several loaders."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from fastai.data.load import DataLoader
+from fastai.learner import AvgLoss
+from preds_learners import Points, assert_same, points, points_dl, tabular
+from torch import nn
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import IterableDataset
+
+import fastai_memsafe.preds.get_preds  # noqa: F401
+from fastai_memsafe.preds.metrics import ReduceMetrics
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_table import ToTable
+
+
+class Detector(nn.Linear):
+    "Like torchvision's, it takes a list of images and gives a dict for each."
+
+    def forward(self, images):
+        return [
+            {"boxes": image[0, : self.count(image), :4], "scores": image[1, : self.count(image), 0]} for image in images
+        ]
+
+    def count(self, image):
+        return image.shape[1] % 4
+
+
+def as_list(images):
+    return (list(images),)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("bs", [1, 2, 4])
+def test_a_detector_gives_a_row_an_item(bs, stream, tmp_path):
+    images = [torch.rand(3, 4 + i, 5) for i in range(9)]  # the last batch has one
+    learn, dl = points(Detector(1, 1), nn.MSELoss()), TorchLoader(images, batch_size=bs, collate_fn=as_list)
+    reducers = [None, ToDisk(tmp_path / "out", ["inputs", "preds"]), ToTable(tmp_path / "out.parquet")]
+    (preds, _), saved, table = learn.get_preds_streamed(dl=list(dl) if stream else dl, reducer=reducers)
+    expected = learn.model(images)
+    assert_same([list(preds), list(saved.preds), list(saved.inputs)], [expected, expected, images])
+    assert [row.tolist() for row in pd.read_parquet(table).scores] == [row["scores"].tolist() for row in expected]
+
+
+def test_a_list_that_could_be_heads_or_items_warns_until_told():
+    learn, dl = points(), points_dl(8)
+
+    def boxes(batch):
+        return [torch.full((4, 2), i) for i in batch.idxs]
+
+    with pytest.warns(UserWarning, match="per_item=True"):
+        assert len(learn.get_preds_streamed(dl=dl, reducer=boxes)) == 4
+    with warnings.catch_warnings(action="error"):
+        assert len(learn.get_preds_streamed(dl=dl, reducer=boxes, per_item=False)) == 4
+        assert learn.get_preds_streamed(dl=dl, reducer=boxes, per_item=True)[:, 0, 0].tolist() == list(range(8))
+        heads = learn.get_preds_streamed(dl=points_dl(6), reducer=lambda batch: [batch.idxs, batch.idxs])
+        assert [head.tolist() for head in heads] == [list(range(6))] * 2
+
+
+def test_strings_and_lists_of_any_length():
+    def rows(batch):
+        return ["é\0" * i for i in batch.items], [list(range(i % 3)) for i in batch.items]
+
+    texts, numbers = points().get_preds_streamed(dl=points_dl(get_idxs=lambda: list(range(22, -1, -1))), reducer=rows)
+    assert list(texts) == ["é\0" * i for i in range(23)]
+    assert [row.tolist() for row in numbers] == [list(range(i % 3)) for i in range(23)]
+
+
+@pytest.mark.parametrize("head", ["LMHeadModel", "ForSequenceClassification"])
+def test_hugging_face_batches_give_the_models_own_numbers(head):
+    config = transformers.GPT2Config(
+        vocab_size=9, n_embd=8, n_layer=1, n_head=1, pad_token_id=0, bos_token_id=1, eos_token_id=1
+    )
+    model, ids = getattr(transformers, f"GPT2{head}")(config).eval(), torch.randint(1, 9, (6, 5))
+    labels = ids if head == "LMHeadModel" else ids[:, 0] % 2
+    dl = TorchLoader([{"id": "a", "input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)], batch_size=4)
+    preds, scores = points(model).get_preds_streamed(dl=dl, reducer=[lambda b: b.preds, ReduceMetrics(AvgLoss())])
+    expected = model(input_ids=ids, labels=labels)
+    assert_same(preds, expected.logits.softmax(-1).detach())
+    assert scores["loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+    assert not model._forward_hooks and not model._forward_pre_hooks
+
+
+def test_several_layers_in_one_pass():
+    learn = points()
+    first, last = (learn.get_preds_streamed(layer=name)[0] for name in "03")
+    assert_same(learn.get_preds_streamed(layer=["0", learn.model[3]])[0], (first, last))
+    assert_same(learn.get_preds_streamed(layer={"a": "3", "b": "0"})[0]["b"], first)
+
+
+def test_a_csv_is_predicted_a_chunk_at_a_time(tmp_path):
+    learn = tabular()
+    frame = pd.DataFrame({"id": [f"r{i}" for i in range(20)], "user": np.arange(20) % 5, "rating": np.arange(20) / 20})
+    frame.to_csv(tmp_path / "big.csv", index=False)
+    loaders = (learn.dls.test_dl(chunk) for chunk in pd.read_csv(tmp_path / "big.csv", index_col="id", chunksize=7))
+    table = pd.read_csv(learn.get_preds_streamed(dl=loaders, reducer=ToTable(tmp_path / "out.csv")))
+    assert table.item.tolist() == frame.id.tolist()
+    assert_same(np.float32(table[list("abc")]), learn.get_preds(dl=learn.dls.test_dl(frame))[0])
+
+
+def test_positions_run_on_through_a_list_of_loaders():
+    rows = points().get_preds_streamed(dl=[points_dl(5, skip=[4]), points_dl(3)], on_skip="drop")
+    assert rows.idxs.tolist() == [0, 1, 2, 3, 5, 6, 7]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(Points().x, Points().y, strict=True)
+
+
+def test_workers_on_an_iterable_give_the_right_rows_or_a_warning():
+    learn = points()
+    assert_same(learn.get_preds_streamed(dl=DataLoader(Stream(), bs=4, num_workers=2)), learn.get_preds())
+    with pytest.warns(UserWarning, match="num_workers=1"):
+        learn.get_preds_streamed(dl=TorchLoader(Stream(), batch_size=4, num_workers=2))
