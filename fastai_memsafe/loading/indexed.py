@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.data.load import DataLoader
+from fastai.tabular.core import TabDataLoader
 
 from ..base.ranks import Share
 from .plan import Assignment, Batch, Plan, Windows
@@ -65,6 +66,9 @@ class StockPlan(Plan):
 
     def read(self, numbers: range) -> Iterator[Batch]:
         for idxs in map(self.positions, numbers):
+            if getattr(self.maker.do_item, "__func__", None) is TabDataLoader.do_item:  # which returns the position
+                yield Batch(self._collate(idxs.tolist()), idxs)
+                continue
             errors: list[tuple[int, str]] = []
             load, dataset, noted = self.maker.do_item, self.maker.dataset, errors if self.drops_errors else None
             items = [load_item(load, i, dataset, noted) for i in idxs.tolist()]

@@ -80,7 +80,9 @@ def borrowed(learn: Learner, cbs: Any = None) -> Iterator[None]:
         learn.cbs = L(cb for cb in learn.cbs if not _stands_down(cb))
         # Callbacks may read the recorder, so they get a spare, whose metrics keep nothing.
         learn.metrics = [ValueMetric(lambda: math.nan, metric.name) for metric in learn.metrics]
-        learn.add_cbs([Recorder(), *L(cbs), _Tap()])
+        recorder = Recorder()
+        recorder.loss = ValueMetric(lambda: math.nan, "loss")  # a mean would wait for the GPU in each batch
+        learn.add_cbs([recorder, *L(cbs), _Tap()])
         learn.model, learn.to_detach = get_model(learn.model), detach_locally
         learn.logger, learn.create_mbar = noop, False
         try:

@@ -220,7 +220,9 @@ class ReduceMetrics(Reducer):
 
 def _accumulate(metric: Any, batch: PredBatch) -> None:
     step = batch.step
-    if batch.info.windows or batch.info.token_targets or isinstance(step.x, Mapping):
+    may_ignore = batch.info.token_targets or isinstance(step.x, Mapping)
+    is_mean = isinstance(metric, AvgLoss | AvgMetric)
+    if not isinstance(metric, CorpusBLEUMetric) and (may_ignore or (batch.info.windows and is_mean)):  # BLEU needs rows
         accumulate_over_tokens(metric, step)
         return
     if type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate):

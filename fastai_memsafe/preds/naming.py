@@ -38,7 +38,7 @@ def _dataset_namer(dataset: Any) -> Namer | None:
     if not isinstance(items, Sized) or not len(items) or len(items) != len(dataset):
         return None
     if isinstance(items, pd.DataFrame | pd.Series):
-        return lambda idxs: items.index.take(idxs).tolist()
+        return lambda idxs: items.index.take(idxs).to_numpy(object).tolist()
     if not hasattr(items, "keys") and own_name(items[0]) is not None:  # type: ignore[index]
         return lambda idxs: [own_name(items[i]) for i in idxs.tolist()]  # type: ignore[index]
     return None

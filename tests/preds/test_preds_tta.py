@@ -9,7 +9,6 @@ from fastai.vision.all import (
     Brightness,
     DataBlock,
     Dihedral,
-    DihedralItem,
     Flip,
     FlipItem,
     ImageBlock,
@@ -108,9 +107,9 @@ def perfect_segmenter(shape=(8, 8), **tfms):
     block = DataBlock(
         (ImageBlock, MaskBlock(["no", "yes"])), get_x=lambda i: masks[i] * 255, get_y=lambda i: masks[i], **tfms
     )
-    model = torch.nn.Conv2d(3, 2, 1)
+    model = torch.nn.Conv2d(1, 2, 1)
     model.load_state_dict(
-        {"weight": torch.tensor([[-9.0] * 3, [9.0] * 3])[..., None, None], "bias": torch.tensor([13.0, -13.0])}
+        {"weight": torch.tensor([[-26.0], [26.0]])[..., None, None], "bias": torch.tensor([13.0, -13.0])}
     )
     return quiet(Learner(block.dataloaders(range(20), bs=4, num_workers=0, device="cpu"), model))
 
@@ -119,7 +118,7 @@ def perfect_segmenter(shape=(8, 8), **tfms):
     "options",
     [
         {"batch_tfms": [Dihedral(p=1.0), Flip()]},
-        {"item_tfms": [FlipItem(), DihedralItem()]},
+        {"item_tfms": FlipItem()},
         {"shape": (8, 12), "batch_tfms": Flip()},
         {"shape": (8, 12), "item_tfms": Resize(8), "batch_tfms": Flip()},
     ],

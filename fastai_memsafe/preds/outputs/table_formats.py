@@ -8,6 +8,7 @@ __all__ = ['write_parquet', 'write_csv']
 # %% ../../../nbs/api/preds/outputs/table_formats.ipynb #191329fc
 import json
 from collections.abc import Iterable
+from itertools import chain
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -15,10 +16,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-# %% ../../../nbs/api/preds/outputs/table_formats.ipynb #d280a186
+# %% ../../../nbs/api/preds/outputs/table_formats.ipynb #ca663901
+def _repeats(column: pa.ChunkedArray) -> bool:
+    is_plain = pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string())
+    return is_plain and len(column.unique()) < len(column) / 2
+
+
 def write_parquet(file: BinaryIO, schema: pa.Schema, chunks: Iterable[pa.Table]) -> None:
-    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        for chunk in chunks:
+    chunks = iter(chunks)
+    first = next(chunks, schema.empty_table())
+    # A dictionary pays for labels. For names and scores, building it in each chunk would double the time.
+    repeating = [name for name in schema.names if _repeats(first[name][:1000])]
+    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+        for chunk in chain([first], chunks):
             writer.write_table(chunk)
 
 # %% ../../../nbs/api/preds/outputs/table_formats.ipynb #87664140

@@ -213,8 +213,11 @@ class ToTable(Resumable):
 
     def collect(self) -> np.ndarray:
         seen, self._schema = np.zeros(self.job.plan.n_rows or 0, bool), None
+        self._is_in_order, last = True, -1
         for record in self.records(*self.journals()):
-            seen = mark_seen(seen, record.arrays[0])
+            idxs = record.arrays[0]
+            self._is_in_order &= bool((np.diff(idxs, prepend=last) > 0).all())
+            seen, last = mark_seen(seen, idxs), idxs[-1]
             self._schema = _common_schema(self._schema, pa.ipc.open_stream(pa.py_buffer(record.arrays[1])).schema)
         return seen
 
@@ -242,8 +245,13 @@ class ToTable(Resumable):
 
     def _write_file(self, file: Any, n_rows: int) -> None:
         journals, schema = self.journals(), self._schema or pa.schema({"item": pa.string()})
-        bucket_rows = max(_CHUNK_BYTES * n_rows // max(sum(path.stat().st_size for path in journals), 1), 1)
-        chunks = self._checking_in(_in_dataset_order(self.records(*journals), schema, bucket_rows, self.folder.work))
+        if self._is_in_order:
+            chunks: Iterator[pa.Table] = (_sorted(group, schema)[1] for group in _in_groups(self.records(*journals)))
+        else:
+            bucket_rows = max(_CHUNK_BYTES * n_rows // sum(path.stat().st_size for path in journals), 1)
+            chunks = self._checking_in(
+                _in_dataset_order(self.records(*journals), schema, bucket_rows, self.folder.work)
+            )
         if self.path.suffix.lower() == ".parquet":
             write_parquet(file, schema, chunks)
         elif n_escaped := write_csv(file, schema, chunks, self.escape_formulas):
