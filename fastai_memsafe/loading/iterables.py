@@ -20,6 +20,7 @@ import torch
 from fastai.data.load import DataLoader
 from torch.utils.data import IterableDataset
 
+from ..base.digest import bytes_of
 from ..base.internals import worker_settings
 from ..base.nests import batch_size, leaves
 from ..base.ranks import Share
@@ -120,7 +121,7 @@ def _warn_of_workers(dl: Any) -> None:
 def _checksum(data: Any, checksum: int) -> int:
     for leaf in leaves(data):
         if isinstance(leaf, torch.Tensor):
-            checksum = zlib.crc32(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
+            checksum = zlib.crc32(bytes_of(leaf).data, checksum)
     return checksum
 
 # %% ../../nbs/api/loading/iterables.ipynb #beca7338
