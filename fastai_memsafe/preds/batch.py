@@ -122,7 +122,7 @@ class PassInfo(NamedTuple):
     namer: Namer | None = None
     classes: list | None = None  # The names that the loaders know, which need not be those of the model's outputs
     token_targets: bool = False  # As in `Plan`
-    windows: bool = False  # Whether rows are a recurrent language model's windows
+    own_windows: bool = False  # Whether rows are windows of our language model loader, whose means are over tokens
 
 
 class PredBatch:

@@ -81,7 +81,7 @@ class SequencePlan(CountedPlan):
             with closing(iter(Epoch(plan))) as batches:
                 for batch in batches:
                     errors = tuple((position + start, error) for position, error in batch.errors)
-                    batch = batch._replace(idxs=batch.idxs + start, skipped=batch.skipped + start, errors=errors)  # type: ignore[operator]
+                    batch = batch._replace(idxs=batch.idxs + start, skipped=batch.skipped + start, errors=errors)  # type: ignore[operator, arg-type]
                     stop = max(stop, positions_in(batch).max(initial=-1) + 1)
                     yield batch
             start = stop

@@ -27,7 +27,7 @@ from ..base.ranks import RankGroup
 from ..loading.adapters import adapt
 from ..loading.epoch import Cursor, Epoch
 from ..loading.passes import LoaderPass, coming_pass, put_back
-from ..loading.plan import Batch, Plan
+from ..loading.plan import Batch, Plan, PlannedLoader
 from ..loading.position import LOADING_NOTE
 from .batch import PassInfo, PredBatch, map_tensors
 from .dict_batches import as_tuple
@@ -152,8 +152,9 @@ class Loop:
         learn = self.learn
         learn.dl, learn.n_iter, learn.pred = plan.dl, plan.n_batches, None
         classes = None if plan.windows or plan.token_targets else plain_names(class_names(learn.dls, plan.dl))
+        own_windows = bool(plan.windows) and isinstance(plan.dl, PlannedLoader)
         self._info = PassInfo(
-            self._lists, self.act, self.layer, namer_of(plan), classes, plan.token_targets, bool(plan.windows)
+            self._lists, self.act, self.layer, namer_of(plan), classes, plan.token_targets, own_windows
         )
         with torch.no_grad(), ExitStack() as stack:
             for name, outputs in self._layer_outputs.items():

@@ -94,7 +94,7 @@ class TorchMetric(Metric):
         return vars(self) | {"metric": _on_cpu(self.metric.clone())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, metric=_on_cpu(state["metric"]))
+        self.__dict__ = state | {"metric": _on_cpu(state["metric"])}
 
     def _probabilities(self, pred: Tensor, targ: Tensor, loss_func: Any) -> Tensor:
         if isinstance(loss_func, nn.CrossEntropyLoss):
@@ -222,7 +222,9 @@ def _accumulate(metric: Any, batch: PredBatch) -> None:
     step = batch.step
     may_ignore = batch.info.token_targets or isinstance(step.x, Mapping)
     is_mean = isinstance(metric, AvgLoss | AvgMetric)
-    if not isinstance(metric, CorpusBLEUMetric) and (may_ignore or (batch.info.windows and is_mean)):  # BLEU needs rows
+    if not isinstance(metric, CorpusBLEUMetric) and (
+        may_ignore or (batch.info.own_windows and is_mean)
+    ):  # BLEU needs rows
         accumulate_over_tokens(metric, step)
         return
     if type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate):

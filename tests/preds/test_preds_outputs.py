@@ -158,9 +158,7 @@ def test_masks_become_images_and_replace_only_our_own_files(tmp_path):
         [np.array(Image.open(folder / f"b{i}.png")) for i in range(11)], learn.get_preds()[0].argmax(1)
     )
     with pytest.raises(FileExistsError, match=r"mine\.txt"):
-        learn.get_preds_streamed(
-            reducer=ToFiles(folder, lambda b: [(i or "mine.txt", b"") for i in map(lambda i: i and str(i), b.items)])
-        )
+        learn.get_preds_streamed(reducer=ToFiles(folder, lambda b: [(str(i or "mine.txt"), b"") for i in b.items]))
     assert (folder / "mine.txt").read_text() == "mine"
 
 

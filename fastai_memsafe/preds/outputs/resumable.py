@@ -42,6 +42,9 @@ class _Opened(NamedTuple):
 class Resumable(RowReducer):
     "A reducer that writes to `path`, and keeps its work and its manifest in `folder`."
 
+    progress: Progress
+    _has_noted_classes: bool
+
     def __init__(self, path: Path, folder: ResultFolder, resume: bool) -> None:
         self.path = path
         self.folder = folder
@@ -143,7 +146,7 @@ class Resumable(RowReducer):
         self.prepare()
         if in_ram(folder.path):
             warnings.warn(f"{self.path} is in RAM (tmpfs), so the result will be too. Choose a disk.", stacklevel=2)
-        state = {"identity": job.identity() | self.settings(), "world": world, "attempt": 0}
+        state: dict[str, Any] = {"identity": job.identity() | self.settings(), "world": world, "attempt": 0}
         earlier, self._stamps = read_json(folder.work / "job.json"), file_stamps(job.plan)
         if self.resume and earlier and any(done := batches_done(folder.work, earlier["world"])):
             self._check_same(earlier["identity"], state["identity"])

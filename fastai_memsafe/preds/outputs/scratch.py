@@ -80,7 +80,8 @@ class Spool:
         for part in parts:
             checksum = zlib.crc32(part, checksum)
         place = self.file.seek(self.write_at)
-        for part in [_HEADER.pack(len(description), sum(map(len, parts)), checksum) + description, *parts]:
+        self.write_at += self.file.write(_HEADER.pack(len(description), sum(map(len, parts)), checksum) + description)
+        for part in parts:
             self.write_at += self.file.write(part)
         self.file.flush()
         return place

@@ -62,10 +62,10 @@ class Gather(RowReducer):
         if self.table.fields is None:
             return self.empty
         fields = read_fields(Finisher(self.table, durable=False, remedy=TEMP_REMEDY).run(), self._load)
-        rows = fields["rows"]
+        rows: Any = fields["rows"]
         if self.job.loop.dropped.leaves_gaps:
             rows = _Tuple(rows) if isinstance(rows, tuple) else _Dict(rows) if isinstance(rows, dict) else rows
-            rows.idxs, rows.errors = fields["idxs"], self.job.errors
+            vars(rows).update(idxs=fields["idxs"], errors=self.job.errors)
         return rows
 
     def _exchange(self) -> None:
