@@ -129,7 +129,7 @@ def _on_cluster(folder: Path, n_workers: int) -> tuple[float, float]:
     cluster = multiprocessing.get_context("fork").Process(target=_hold_cluster, args=(far, n_workers))
     cluster.start()
     try:
-        with Client(near.recv()) as client:
+        with Client(near.recv()) as client, redirect_stdout(None):
             tok = SpacyTokenizer()
             build(f"{folder}/first/*.jsonl", folder / f"first-{n_workers}", tok, executor=client)
             before = time.process_time()
@@ -144,7 +144,7 @@ def dask() -> None:
     with scratch() as folder:
         write_corpus(folder / "first", range(4), 0.5)
         write_corpus(folder / "texts", range(8), DASK_MB / 8)
-        one, two = (_on_cluster(folder, n_workers) for n_workers in (1, 2))
+        one, two = (run_fresh(_on_cluster, folder, n_workers).value for n_workers in (1, 2))
     met = verdict(one[0] >= 1.7 * two[0] and two[1] < 0.1)
     rows = [
         [n_workers, f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}", note]
