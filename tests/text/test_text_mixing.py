@@ -11,7 +11,7 @@ import pytest
 from fastai.text.data import Pad_Chunk
 from transformer_samples import END, WORDS, gpt_tokenizer, loaders, reviews
 
-from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, TokenStore
+from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
 from fastai_memsafe.base.nests import leaves
 from fastai_memsafe.text.classifier import LazySortedDL
 from fastai_memsafe.text.coder import Coder, encoder_for
@@ -104,6 +104,20 @@ def test_bad_weights_are_refused(weights, stores):
 def test_stores_of_different_vocabularies_are_refused(stores, tmp_path):
     with pytest.raises(ValueError, match="different vocabularies"):
         train_loader("rnn", [stores[0], TokenStore.from_ids([[1]] * 9, tmp_path, WORDS[::-1])], None)
+
+
+def test_a_classifier_of_stores_whose_labels_are_stored_differently(tmp_path):
+    df, tok = reviews(20).assign(label=[1, 2] * 10), gpt_tokenizer()
+    df.assign(label=[2, 3] * 10).to_csv(tmp_path / "labels.csv", index=False)
+    other = LazyTransformerDataLoaders.from_csv(tmp_path, tok, task="classify", bs=2, valid_pct=0, n_workers=0)
+    both = [loaders("classify", tok, df).store, other.store]
+    dls = LazyTransformerDataLoaders.from_store(both, task="classify", weights=[1, 4], valid_pct=0, bs=2)
+    assert dls.vocab[1] == [1, 2, 3] and Counter(i for _, y in dls.train for i in y.tolist())[0] < 8
+    assert [int(y) for _, y in dls.train_ds] == [
+        [0, 1, 1, 2][item.number // 20 * 2 + item.number % 2] for item in dls.items
+    ]
+    with pytest.raises(ValueError, match="shuffled"):
+        LazyTransformerDataLoaders.from_store(both, task="causal", weights=[1, 4], shuffle=False, bs=2)
 
 
 class Sized(SimpleNamespace):

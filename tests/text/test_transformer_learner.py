@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers
 from fastai.text.all import (
+    Callback,
     ClassificationInterpretation,
     Perplexity,
     RegressionBlock,
     accuracy,
     load_learner,
+    set_seed,
 )
 from torch.nn.functional import cross_entropy, normalize
 from torch.testing import assert_close
@@ -27,7 +29,8 @@ from transformer_samples import (
     texts_of,
 )
 
-from fastai_memsafe.all import MemoryGuard, StreamedInterpretation
+from fastai_memsafe.all import MemoryGuard, ReduceMetrics, StreamedInterpretation
+from fastai_memsafe.checkpoints.callback import Checkpoints
 
 TASKS = ["causal", "masked", "classify", "embed"]
 
@@ -50,8 +53,11 @@ def test_the_loss_and_metrics_are_means_over_tokens_at_any_batch_size(task):
     for bs in (1, 5):
         learn = learner(loaders(task, bs=bs), model, metrics=[Perplexity(), accuracy])
         assert list(learn.validate()) == pytest.approx([float(value) for value in expected], rel=1e-5)
+    streamed = learn.get_preds_streamed(reducer=ReduceMetrics(Perplexity(), accuracy))
+    assert list(streamed.values()) == pytest.approx([float(value) for value in expected[1:]], rel=1e-5)
     rows = [cross_entropy(model(x[None]).logits[0], y).nan_to_num().item() for x, y in items]
     assert learn.get_preds(with_loss=True)[2].tolist() == pytest.approx(rows, rel=1e-4)
+    assert learn.get_preds_streamed(reducer=lambda batch: batch.losses).tolist() == pytest.approx(rows, rel=1e-4)
 
 
 def test_a_batch_with_nothing_hidden_does_not_spoil_the_weights():
@@ -144,6 +150,24 @@ def test_fine_tune_under_the_guard_learns_and_can_be_interpreted(tmp_path):
         _, preds, targets, _, losses = interpretation[[5, 0, 3]]
         assert losses.tolist() == pytest.approx((-preds[[0, 1, 2], targets].log()).tolist(), abs=1e-5)
         interpretation.plot_top_losses(3)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_stopped_fit_resumes_to_the_same_weights(tmp_path):
+    def stop(cb):
+        if cb.epoch == 1 and cb.iter == 3:
+            raise RuntimeError("stopped")
+
+    def fit(folder, *cbs):
+        set_seed(1)
+        learn = learner(loaders("masked", bs=8, path=tmp_path), metrics=Perplexity(), cbs=Checkpoints(folder, every=2))
+        with learn.added_cbs(cbs):
+            learn.fit_one_cycle(2, 1e-2)
+        return learn.recorder.values, [p.tolist() for p in learn.model.parameters()]
+
+    with pytest.raises(RuntimeError, match="stopped"):
+        fit("stopped", Callback(before_batch=stop))
+    assert fit("stopped") == fit("whole")
 
 
 @pytest.mark.parametrize("task", TASKS)

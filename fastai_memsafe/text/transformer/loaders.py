@@ -201,5 +201,7 @@ class LazyTransformerDataLoaders(DataLoaders):
 
 
 def _refuse_split(kwargs: dict[str, Any]) -> None:
-    if given := [name for name in ("valid_pct", "valid_files", "splitter", "weights") if kwargs.get(name)]:
+    if given := [
+        name for name in ("valid_pct", "valid_files", "valid_ds", "splitter", "weights") if kwargs.get(name) is not None
+    ]:
         raise TypeError(f"task='embed' has no split: `dls.valid` has every document. Leave {given[0]}= out.")
