@@ -157,7 +157,8 @@ class SweptCorpus(StoreCorpus):
 
     def _read(self, pieces: Pieces) -> Tokens:
         kept = pieces.lens > 0
-        return super()._read(Pieces(*(values[kept] for values in pieces[:-1]), pieces.width))  # type: ignore[call-arg]
+        items, addresses, lens, begins = (values[kept] for values in pieces[:-1])
+        return super()._read(Pieces(items, addresses, lens, begins, pieces.width))
 
     def _gather(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + counts)[:-1]))

@@ -34,7 +34,7 @@ class _JoinedArray:
         sizes = (starts + counts)[:, None].clip(self.bounds[:-1], self.bounds[1:]) - firsts  # By span and part
         owners = np.tile(np.arange(len(self.parts), dtype=np.uint16), len(starts)).repeat(sizes.ravel())
         values = np.empty(len(owners), self.dtype)
-        for i in np.flatnonzero(sizes.any(0)):
+        for i in np.flatnonzero(sizes.any(0)).tolist():
             own = sizes[:, i] > 0
             values[owners == i] = self.parts[i].gather(firsts[own, i] - self.bounds[i], sizes[own, i]) + self.shifts[i]
         return values

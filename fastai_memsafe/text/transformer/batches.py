@@ -52,7 +52,7 @@ class TransformerDL(LazyLoader):
         wholes = (target.where(target != IGNORED, ids).masked_fill(padding, IGNORED) for target in targets)
         return LMTensorText(ids), *map(TensorText, wholes)
 
-    def show_results(self, b: tuple, out: Any, max_n: int = 9, show: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
+    def show_results(self, b: tuple, out: Any, max_n: int = 9, show: bool = True, **kwargs: Any) -> Any:
         x, y, samples, outs = super().show_results(b, out, max_n=max_n, show=False)
         if not show:
             return x, y, samples, outs

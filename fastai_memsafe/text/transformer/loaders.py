@@ -80,7 +80,13 @@ class _Recipe:
         if targets:
             options = {"after_item": targets.item_tfms, "after_batch": targets.batch_tfms, **options}
         task = TransformerTask(
-            data.coder, targets, **data.columns, kind=self.kind, max_len=max_len, mask_pct=self.mask_pct
+            data.coder,
+            targets,
+            backwards=False,
+            **data.columns,
+            kind=self.kind,
+            max_len=max_len,
+            mask_pct=self.mask_pct,
         )
         subsets = Subsets([StoredDataset(data.store, task, part, labels, i) for i, part in enumerate(data.split)])
         dls = subsets.dataloaders(dl_type=WindowDL if task.packs else RowDL, **options)

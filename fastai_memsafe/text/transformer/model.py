@@ -62,7 +62,8 @@ def parameter_groups(model: TransformerModel) -> list[list[nn.Parameter]]:
     body = list(model.hf_model.base_model.parameters())
     in_layers = {id(p) for p in layers.parameters()}
     first = next((i for i, p in enumerate(body) if id(p) in in_layers), len(body))
-    groups, seen = [], set()
+    groups = []
+    seen: set[int] = set()
     for candidates in (body[:first], lower, upper, model.parameters()):
         groups.append([p for p in candidates if id(p) not in seen])
         seen.update(map(id, groups[-1]))
@@ -114,7 +115,7 @@ def check_head(model: TransformerModel, task: TransformerTask, n_outputs: int | 
                 f"The model has {logits.shape[1]} outputs, but the data needs {n_outputs}. {remedy} and "
                 f"num_labels={n_outputs}."
             )
-    elif task.kind == "causal" and not torch.allclose(*logits[:, 0].float(), atol=1e-4 * float(logits.abs().max())):
+    elif task.kind == "causal" and not logits[0, 0].allclose(logits[-1, 0], atol=1e-4 * float(logits.abs().max())):
         raise ValueError("This model sees later tokens, so it cannot learn to predict them. Use task='masked'.")
 
 
