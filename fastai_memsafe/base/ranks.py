@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ def _group_on_cpu() -> "dist.ProcessGroup | None":
 @lru_cache(maxsize=1)  # by `world`, since a process may set up its ranks more than once
 def _gloo_beside(world: "dist.ProcessGroup") -> "dist.ProcessGroup | None":
     try:
-        return dist.new_group(backend="gloo")
+        return cast("dist.ProcessGroup", dist.new_group(backend="gloo"))
     except RuntimeError as error:
         warnings.warn(
             f"The ranks cannot connect over gloo ({error}), so they talk through their GPUs, which is slower. "

@@ -60,6 +60,9 @@ class MemoryGuard(StopsFits):
 
     order = Recorder.order + 5  # After the table's row is made, and before it is shown, logged or tracked
     _run: Run | None  # From the first training pass of a fit to its end
+    _predictions: History | None  # Of the last streamed pass since the last fit began
+    _runner_limit: int | None
+    _runner_log: str | None
 
     def __init__(
         self,
@@ -112,7 +115,7 @@ class MemoryGuard(StopsFits):
         for guard in guards:
             guard._history = self._history
         _last_guards[self.learn] = twin = copy(guards[-1])
-        vars(twin).update(learn=None, _history=self._history)
+        twin.__dict__.update(learn=None, _history=self._history)
         if recorder := getattr(self.learn, "recorder", None):
             names = list(recorder.metric_names)
             at = len(names) - recorder.add_time  # loggers expect the time to come last
@@ -171,11 +174,10 @@ class MemoryGuard(StopsFits):
 
     def _forget(self) -> None:
         self._history = History()
-        self._predictions: History | None = None  # Of the last streamed pass since the last fit began
+        self._predictions = None
         self._fits = self._n_cells = 0
         self._run = None
-        self._runner_limit: int | None = None
-        self._runner_log: str | None = None
+        self._runner_limit = self._runner_log = None
         self._loaders: dict[bool, LoaderState] = {}  # By whether they are for training
 
     def _predicting(self) -> bool:

@@ -115,7 +115,7 @@ def _graph_node(node: Any) -> Contents:
 
 
 def _array(obj: np.ndarray) -> Contents:
-    base = np.ndarray.base.__get__(obj)  # type: ignore[attr-defined]
+    base = np.ndarray.base.__get__(obj)
     plain = np.ndarray.view(obj, np.ndarray)
     sized_apart = issubclass(type(base), np.ndarray | torch.Tensor | bytes | bytearray | mmap.mmap)
     objects = [Entries(plain.size, lambda start, stop: list(plain.flat[start:stop]))] if plain.dtype == object else []

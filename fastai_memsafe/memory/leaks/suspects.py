@@ -59,6 +59,7 @@ def _innermost(suspects: dict[str, Suspect], census: Census) -> list[Suspect]:
 def find_suspects(before: Census, after: Census, least: float = SMALLEST) -> list[Suspect]:
     "The holders that gained at least `least` bytes, the largest gain first."
     by_identity = {(holder.identity, holder.kind): holder for holder in before.holders.values()}
+    parents = {holder.parent for holder in after.holders.values()}
     suspects = {}
     for name, holder in after.holders.items():
         old = before.holders.get(name) or by_identity.get((holder.identity, holder.kind))
@@ -70,7 +71,9 @@ def find_suspects(before: Census, after: Census, least: float = SMALLEST) -> lis
             growth = max(growth, holder.size * added // holder.length)
         if growth >= least:
             # A holder that was too small to be listed may have had its entries all along.
-            suspects[name] = Suspect(holder, growth, added > 0 and (old is not None or added > 4 or not holder.parent))
+            suspects[name] = Suspect(
+                holder, growth, added > 0 and (old is not None or added > 4 or name not in parents)
+            )
     return _innermost(suspects, after)
 
 
