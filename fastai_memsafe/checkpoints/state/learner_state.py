@@ -88,7 +88,7 @@ def record_state(learn: Learner, finished: bool) -> dict[str, Any]:
     state = {"learner": attributes(learn, _COUNTERS), "callbacks": stock_state(learn)}
     if scaler := vars(learn).get("scaler"):
         state["scaler"] = scaler.state_dict()
-    metrics = []
+    metrics: list[object] = []
     if recorder := vars(learn).get("recorder"):
         state["smooth_loss"] = attributes(recorder.smooth_loss, ["count", "val"])
         state["recorder"] = attributes(recorder, ["metric_names"] if finished else [])

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from ...base.internals import plain_tensors
 
-# %% ../../../nbs/api/checkpoints/state/plain.ipynb #5991059b
-_CONTAINERS: dict[str, type] = {"tuple": tuple, "L": L, "set": set, "deque": deque}
+# %% ../../../nbs/api/checkpoints/state/plain.ipynb #5dad0064
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "L": L, "set": set, "deque": deque}
 
 
 def encode(value: Any, copy_below: int = 0) -> Any:
