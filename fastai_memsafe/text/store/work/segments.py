@@ -15,7 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, count, groupby
+from itertools import chain, count, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +30,7 @@ from ...tokenizers.encoders import Encoded
 SEGMENT_SECONDS = 5.0
 _MAX_DOCS = 2**17
 _MAX_WORDS = 2**17
+_MAX_CHARACTERS = 2**21  # in its words: in text without spaces, a word is a paragraph
 _BLOCK = 2**20
 _to_json = json.JSONEncoder(default=str).encode
 
@@ -155,6 +156,7 @@ class SegmentWriter:
 
     def add(self, chunk: Chunk, encoded: Encoded) -> None:
         words = encoded.words or []
+        n_known = len(self.numbers)
         table = np.fromiter(map(self.numbers.__getitem__, words), np.uint32, len(words))
         n_blocks = 0
         for block in _blocks(encoded.ids):
@@ -172,7 +174,8 @@ class SegmentWriter:
         self.chunks.append(_Written(index, table, counts, n_blocks, self.file.tell()))
         self.n_docs += len(index.lens)
         is_full = self.n_docs - self.start > _MAX_DOCS or len(self.numbers) > _MAX_WORDS
-        if is_full or time.monotonic() - self.began_at > SEGMENT_SECONDS:
+        self.n_characters += sum(map(len, islice(reversed(self.numbers), len(self.numbers) - n_known)))
+        if is_full or self.n_characters > _MAX_CHARACTERS or time.monotonic() - self.began_at > SEGMENT_SECONDS:
             self.save()
 
     def save(self, report: dict[str, Any] | None = None) -> None:
@@ -199,6 +202,7 @@ class SegmentWriter:
 
     def _begin(self) -> None:
         self.start = self.n_docs
+        self.n_characters = 0
         self.began_at = time.monotonic()
         self.chunks: list[_Written] = []
         self.numbers: dict[str, int] = defaultdict(count().__next__)
