@@ -21,15 +21,29 @@ website:
     contents:
       - index.ipynb
       - section: Tutorials
-        contents: [tutorials/ulmfit.ipynb, tutorials/predictions.ipynb, tutorials/memory.ipynb]
+        contents:
+          - tutorials/ulmfit.ipynb
+          - tutorials/transformers.ipynb
+          - tutorials/predictions.ipynb
+          - tutorials/preempted.ipynb
+          - tutorials/memory.ipynb
       - section: Reference
         contents:
           - reference/from-fastai.md
-          - reference/troubleshooting.md
+          - reference/api.ipynb
+          - reference/corpora.md
+          - reference/tokenizers.md
+          - reference/stores.md
+          - reference/text-loaders.md
+          - reference/transformers.md
+          - reference/predictions.md
+          - reference/checkpoints.md
+          - reference/memory-guard.md
           - reference/formats.md
           - reference/limits.md
-          - reference/benchmarks.md
           - reference/architecture.md
+      - section: Benchmarks
+        contents: [reference/benchmarks.md, auto: reference/benchmarks/*.md]
       - section: Source
         contents:
           - section: Text
@@ -38,6 +52,8 @@ website:
             contents: api/preds/**
           - section: Memory
             contents: api/memory/**
+          - section: Checkpoints
+            contents: api/checkpoints/**
           - section: Loading
             contents: api/loading/*
           - section: Base
