@@ -98,6 +98,8 @@ class Bounds:
         elif decision.forced:
             self.before = None
             self.had = max(self.had, workers)
+        elif workers < count <= self.had:  # back towards stock fastai's count, which needs no proof
+            self.before = None
         elif count != workers and timing and not (self.before and self.before.workers > count):
             self.before = timing
         if count > workers:

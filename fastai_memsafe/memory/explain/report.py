@@ -69,6 +69,8 @@ def _copying(passes: Sequence[Pass]) -> Finding | None:
     if copied <= COPIED:
         return None
     if passes[-1].loose_items is None:  # a log does not say how the items are kept
+        if copied <= 4 * COPIED:  # as much as a small model and the interpreter account for
+            return None
         problem = f"Each worker copied {format_size(copied)} from the main process."
         return Finding("copying", copied, "", problem, "If the dataset lists many items, call `pack_items(dls)`.")
     problem = (
