@@ -62,10 +62,10 @@ def _is_reusable(folder: ResultFolder, build: Build, recipe: dict[str, Any], rep
         return False
     objection = _objection(folder, recipe)
     if objection and not replaceable and not _is_repair(manifest, build, recipe):
-        grow = ["To add only new documents, pass ", Option("append", True), ". "]
-        grow *= objection.endswith(("different source.", "different key."))
+        grow = Message("To add only new documents, pass ", Option("append", True), ". ")
+        hint = grow if objection.endswith(("different source.", "different key.")) else ""
         raise FileExistsError(
-            Message(f"{objection} ", *grow, "Pass ", OVERWRITE, " to replace it, or choose another folder.")
+            Message(f"{objection} ", hint, "Pass ", OVERWRITE, " to replace it, or choose another folder.")
         )
     return objection is None
 

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count, groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -128,7 +128,7 @@ def segments_in(folder: Path) -> list[Segment]:
 
 # %% ../../../../nbs/api/text/store/work/segments.ipynb #e8129ce5
 class _Written(NamedTuple):
-    index: Index
+    docs: Index
     table: np.ndarray  # The segment's number for each of the chunk's words
     counts: np.ndarray
     n_blocks: int
@@ -137,6 +137,10 @@ class _Written(NamedTuple):
 
 class SegmentWriter:
     "Writes segments in `folder`, beginning with document number `start`."
+
+    chunks: list[_Written]
+    draft: Path
+    file: BinaryIO
 
     def __init__(self, folder: Path, start: int) -> None:
         self.folder = folder
@@ -180,7 +184,8 @@ class SegmentWriter:
 
     def save(self, report: dict[str, Any] | None = None) -> None:
         "Finish the segment in hand. With a `report` it is the last."
-        chunks, self.chunks = self.chunks, []
+        chunks = self.chunks
+        self.chunks = []
         end = chunks[-1].end if chunks else 0
         self.file.seek(end)
         self.file.truncate()
@@ -190,7 +195,7 @@ class SegmentWriter:
         self.file.flush()
         os.fsync(self.file.fileno())
         self.file.close()
-        self.n_docs = self.start + sum(len(chunk.index.lens) for chunk in chunks)
+        self.n_docs = self.start + sum(len(chunk.docs.lens) for chunk in chunks)
         last = "" if report is None else "-last"
         self.draft.replace(self.folder / f"{self.start}-{self.n_docs}-{self.draft.stem}{last}.segment")
         if report is None:
@@ -204,14 +209,14 @@ class SegmentWriter:
         self.start = self.n_docs
         self.n_characters = 0
         self.began_at = time.monotonic()
-        self.chunks: list[_Written] = []
+        self.chunks = []
         self.numbers: dict[str, int] = defaultdict(count().__next__)
         self.draft = self.folder / f"{secrets.token_hex(6)}.draft"
         self.file = self.draft.open("wb")
 
     def _trailer(self, chunks: list[_Written], report: dict[str, Any] | None) -> list[np.ndarray]:
-        columns = [np.concatenate([chunk.index[i] for chunk in chunks] or [np.zeros(0, np.uint8)]) for i in range(4)]
-        files = list(chain.from_iterable(chunk.index.files for chunk in chunks))
+        columns = [np.concatenate([chunk.docs[i] for chunk in chunks] or [np.zeros(0, np.uint8)]) for i in range(4)]
+        files = list(chain.from_iterable(chunk.docs.files for chunk in chunks))
         counts = np.zeros(len(self.numbers), np.int64)
         for chunk in chunks:
             np.add.at(counts, chunk.table, chunk.counts)
