@@ -104,7 +104,7 @@ def test_the_command_reads_a_released_log_and_draws_it_without_torch(tmp_path):
     code = "import sys; from fastai_memsafe.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     command = [sys.executable, "-c", code, "report", RELEASED_LOG, "--chart", tmp_path / "chart.png"]
     said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert "Peak memory was 450 MB of 1.0 GB" in said and "no trouble" in said
+    assert "ends in epoch 4, after 5 validation batches, with 610 MB" in said and "Memory keeps rising" in said
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
