@@ -20,9 +20,9 @@ from ..base.ranks import rank_group
 from .borrowing import borrowed
 from .dropped import Dropped
 from .job import Job
-from .loaders import whole_loader
 from .loop import Loop
 from .outputs.to_tensors import Gather
+from .whole_pass import whole_loader
 
 # %% ../../nbs/api/preds/get_preds.ipynb #d96b657a
 def _is_metric(given: Any) -> bool:

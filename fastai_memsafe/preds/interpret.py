@@ -24,9 +24,9 @@ from torch import Tensor
 import fastai_memsafe.preds.get_preds  # noqa: F401
 from ..loading.adapters import adapt
 from .batch import PredBatch, map_tensors
-from .loaders import LoaderSequence, whole_loader
 from .naming import class_names
 from .reducers import ConfusionCounts, Fold, NotSingleLabelError
+from .whole_pass import LoaderSequence, whole_loader
 
 # %% ../../nbs/api/preds/interpret.ipynb #c514f7ab
 class _CountsIfAny(ConfusionCounts):

@@ -32,9 +32,9 @@ from ..loading.position import LOADING_NOTE
 from .batch import PassInfo, PredBatch, map_tensors
 from .dict_batches import as_tuple
 from .dropped import Dropped
-from .loaders import SequencePlan, plan_pass
 from .naming import class_names, namer_of, plain_names
 from .outputs.columns import ListReader
+from .whole_pass import SequencePlan, plan_pass
 
 # %% ../../nbs/api/preds/loop.ipynb #5a33759d
 def is_stateful(model: nn.Module) -> bool:

@@ -23,9 +23,9 @@ from .dropped import Dropped
 from .flips import undo_flips, with_undoable_items
 from .get_preds import run_job
 from .job import ALL_DONE, Job
-from .loaders import whole_loader
 from .loop import Deliver, Loop
 from .outputs.scratch import Spool, check_temp_space, expected_bytes
+from .whole_pass import whole_loader
 
 # %% ../../nbs/api/preds/tta.ipynb #48ab51a6
 _TINY = torch.finfo(torch.float32).tiny

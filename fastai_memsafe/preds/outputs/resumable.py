@@ -23,11 +23,10 @@ from ...loading.position import item_name
 from ..batch import PredBatch
 from ..dropped import ItemError, check_failures
 from ..job import ALL_DONE, Job, RowReducer
-from ..loaders import count_items
-from .first_release import first_release_identity
-from .resume import Progress, Reached, batches_done, redeal
+from .resume import Progress, Reached, batches_done, first_release_identity, redeal
 from .samples import Recheck, Sample, pick_samples, take_sample
 from .scratch import Record, Spool
+from ..whole_pass import count_items
 
 # %% ../../../nbs/api/preds/outputs/resumable.ipynb #d56c798e
 class _Opened(NamedTuple):
