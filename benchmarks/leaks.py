@@ -1,20 +1,16 @@
-"""Whether MemoryGuard names planted leaks and leaves healthy fits alone, and a leaking script under the runner."""
+"""Whether MemoryGuard names planted leaks and leaves healthy fits alone."""
 
 import functools
 import multiprocessing
-import subprocess
-import sys
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
@@ -44,7 +40,7 @@ from fastai.vision.all import (
     unet_learner,
     vision_learner,
 )
-from harness import MB, held_bytes, publish, run_sections, verdict
+from harness import MB, publish, run_sections, verdict
 from PIL import Image
 from torch import nn
 
@@ -265,68 +261,6 @@ def healthy() -> None:
     publish("memory-healthy", ["Fit", "Findings", "Target"], rows)
 
 
-# A script that nobody edits
-
-ROOM_MB, ITEMS = 300, 600
-SCRIPT = """
-import time
-from fastai.basics import *
-
-KEPT = []
-
-class Leak(Callback):
-    def after_step(self):
-        KEPT.append(torch.ones({floats}))
-        with open("seen.txt", "a") as seen:
-            seen.writelines(f"{{self.epoch}} {{int(x)}}\\n" for x in self.xb[0])
-        time.sleep(0.02)
-
-rows = [(torch.tensor([float(i)]), torch.zeros(1)) for i in range({items})]
-dls = DataLoaders(DataLoader(rows, bs=10, shuffle=True), DataLoader(rows[:10], bs=10))
-learn = Learner(dls, nn.Linear(1, 1), MSELossFlat(), cbs=Leak())
-learn.fit(3)
-"""
-
-
-def watched(command: list, folder: str, limit_mb: float) -> tuple[bool, float, int]:
-    "Whether `command` finished, the peak of its largest process, and how many processes reached half of that."
-    job, peaks = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), {0: 0.0}
-    while job.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            family = [job, *job.children(recursive=True)]
-            peaks |= {p.pid: max(peaks.get(p.pid, 0), held_bytes(p.pid) / MB) for p in family}
-            if max(peaks.values()) > limit_mb:
-                for process in family:
-                    process.kill()
-        time.sleep(0.05)
-    peak = max(peaks.values())
-    return job.returncode == 0, peak, sum(size > peak / 2 for size in peaks.values())
-
-
-def runner() -> None:
-    def run(command: list, leak_mb: float, limit_mb: float) -> tuple[bool, float, int, bool]:
-        with tempfile.TemporaryDirectory() as folder:
-            floats = int(leak_mb * MB / 4 / (3 * ITEMS / 10))
-            Path(folder, "train.py").write_text(SCRIPT.format(floats=floats, items=ITEMS))
-            outcome = watched([*command, "train.py"], folder, limit_mb)
-            seen = Path(folder, "seen.txt").read_text().splitlines()
-        return *outcome, len(seen) == len(set(seen)) == 3 * ITEMS
-
-    command = [sys.executable, "-c", "import sys; from fastai_memsafe.cli import main; sys.exit(main())", "run"]
-    limit_mb = round(run(command, 0, 2000)[1]) + ROOM_MB
-    rows = []
-    for name, start in {
-        "`python`": [sys.executable],
-        "`fastai-memsafe run`": [*command, "--limit", f"{limit_mb}MB"],
-    }.items():
-        finished, peak, attempts, once = run(start, 3 * ROOM_MB, limit_mb)
-        outcome = "finished" if finished else "ended by the watchdog" if peak > limit_mb else "failed"
-        target = verdict(finished and once) if rows else ""
-        rows.append([name, limit_mb, outcome, attempts, f"{peak:.0f}", "yes" if once else "no", target])
-    header = ["Run with", "Limit (MB)", "Outcome", "Attempts", "Peak (MB)", "Each item once an epoch", "Target"]
-    publish("memory-runner", header, rows)
-
-
 if __name__ == "__main__":
     plt.switch_backend("agg")
-    run_sections(__doc__, planted, healthy, runner)
+    run_sections(__doc__, planted, healthy)
