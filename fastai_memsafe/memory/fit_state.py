@@ -22,7 +22,7 @@ from ..loading.loader_worker import Timed
 from .explain.history import History, Note, Sample
 from .leaks.census import Roots
 from .leaks.descriptors import OpenFiles
-from .leaks.growth import GrowthWatch
+from .leaks.growth_watch import GrowthWatch
 from .measure.processes import Reading, make_probe
 from .policy import LAST_AT, Bounds, Cost, Timing
 

@@ -28,9 +28,11 @@ from ..base.limits import Machine
 from ..base.ranks import WHOLE, Share, current_share
 from ..base.sizes import MB, parse_size
 from ..checkpoints.stops import StopsFits
+from ..loading.adapters import adapt
+from ..loading.losses import UnloadableBatch
 from ..loading.passes import LoaderPass, coming_pass, put_back
 from ..loading.plan import Batch
-from .epoch_end import review_epoch, save_and_raise, stop_predictions
+from .epoch_end import MemoryBudgetError, review_epoch, save_and_raise, stop_predictions
 from .explain.chart import FIGSIZE, Chart, draw
 from .explain.history import History, Pass, Sample, check_log
 from .explain.report import make_report, wait_share
@@ -217,13 +219,24 @@ class MemoryGuard(StopsFits):
 
     def _guard_fit(self, run: Run, training: bool, current: LoaderPass) -> Generator[Batch, None, None]:
         state = self._loaders[training] = run.state_of(current.dl, self._loaders.get(training))
-        with closing(Supervisor(current, run, state, self.learn.epoch, training).batches()) as batches:
-            for batch in batches:
-                if grave := run.poll():
-                    save_and_raise(self.learn, run, grave)
-                yield batch
-        while grave := run.poll(finished=True):
-            save_and_raise(self.learn, run, grave)
+        try:
+            with closing(Supervisor(current, run, state, self.learn.epoch, training).batches()) as batches:
+                for batch in batches:
+                    if grave := run.poll():
+                        save_and_raise(self.learn, run, grave)
+                    yield batch
+            while grave := run.poll(finished=True):
+                save_and_raise(self.learn, run, grave)
+        except (MemoryBudgetError, UnloadableBatch):
+            self._restore_workers()
+            raise
+
+    def _restore_workers(self) -> None:
+        "After a stop. The guard of the cured fit would take a loader without workers for the user's choice."
+        for training, dl in zip((True, False), self.learn.dls.loaders, strict=False):
+            state = self._loaders.pop(training, None)
+            if state and state.describes(dl) and state.left < state.requested:
+                adapt(dl).set_workers(state.requested)
 
     def _guard_predictions(self, current: LoaderPass) -> Generator[Batch, None, None]:
         if current.opener is None:  # as in fastai's own `validate` and `get_preds`

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from fastai_memsafe.base.sizes import KB, MB
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.leaks import growth
+from fastai_memsafe.memory.leaks import growth_watch
 from fastai_memsafe.memory.leaks.census import Roots, take_census
 from fastai_memsafe.memory.leaks.installed import Libraries
 from fastai_memsafe.memory.leaks.suspects import find_suspects
@@ -207,7 +207,7 @@ def test_a_fragmented_heap_is_trimmed_and_is_no_leak(tmp_path, malloc, monkeypat
         for _ in range(50):
             malloc.free(ctypes.memset(blocks.pop(), 1, 120 * KB))
 
-    monkeypatch.setattr(growth, "TIME_SHARE", 1)
+    monkeypatch.setattr(growth_watch, "TIME_SHARE", 1)
     learn = make_learner(tmp_path, Numbers(480), cbs=[MemoryGuard(), Callback(after_step=fragment)])
     learn.fit(1)
     memory = learn.memory_guard.history.main_mem
@@ -216,7 +216,7 @@ def test_a_fragmented_heap_is_trimmed_and_is_no_leak(tmp_path, malloc, monkeypat
 
 
 def test_a_healthy_fit_is_never_searched(tmp_path, monkeypatch):
-    monkeypatch.setattr(growth, "take_census", lambda *args: pytest.fail("a census was taken"))
+    monkeypatch.setattr(growth_watch, "take_census", lambda *args: pytest.fail("a census was taken"))
     learn = make_learner(tmp_path, Numbers(200), cbs=[MemoryGuard()])
     learn.fit(4)
     assert "Memory looks healthy" in report_of(learn)

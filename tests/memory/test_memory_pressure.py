@@ -91,7 +91,7 @@ def test_a_worker_that_leaks_is_restarted_rather_than_removed(tmp_path, capsys):
 
 
 def test_garbage_is_freed_before_the_fit_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastai_memsafe.memory.leaks.growth.STEP", GB)  # or the search for a leak frees it first
+    monkeypatch.setattr("fastai_memsafe.memory.leaks.growth_watch.STEP", GB)  # or the search for a leak frees it first
 
     class Garbage(Callback):
         "Cycles that are old when they die, so that Python is in no hurry to collect them."
@@ -231,7 +231,8 @@ def test_a_limit_that_cannot_be_held_ends_with_a_checkpoint(tmp_path):
     learn = make_learner(tmp_path, Numbers(800), 2, [MemoryGuard(limit), Leak(5)])
     with pytest.raises(MemoryBudgetError, match=r"(?s)main process went from.*`learn.leak.kept`") as caught:
         learn.fit(1)
-    assert learn.dls.train.fake_l.num_workers == 0
+    assert "-> 0" in notes(learn, "shed")[-1]
+    assert learn.dls.train.fake_l.num_workers == 2  # or the cured fit would run without workers
     assert caught.value.checkpoint == tmp_path / "models/memory_guard.pth"
     resumed = make_learner(tmp_path).load("memory_guard")
     assert all(map(torch.equal, resumed.model.parameters(), learn.model.parameters()))
