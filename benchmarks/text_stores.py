@@ -1,13 +1,11 @@
-"""Appending, shards, foreign files, Dask and one large build. Everything that is made is deleted again."""
+"""Appending, shards, foreign files and Dask. Everything that is made is deleted again."""
 
 import json
 import multiprocessing
-import os
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -24,7 +22,6 @@ APPEND_FILE_MB = 8
 N_SHARDS = 1000
 BIN_MB = 4096
 DASK_MB = 400
-LARGE_MB = 10 * 1024
 
 
 @contextmanager
@@ -153,38 +150,5 @@ def dask() -> None:
     publish("store-dask", ["Workers", f"{DASK_MB} MB", "Speed-up", "Caller's share of a core", "1.7, under 10%"], rows)
 
 
-def _build_and_serve(files: str, path: Path) -> tuple[float, int, float]:
-    from transformers import AutoTokenizer
-
-    with redirect_stdout(None):
-        seconds = build(files, path, AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
-    start = time.perf_counter()
-    dls = LazyTextDataLoaders.from_store(path, valid_pct=0.01, bs=64)
-    assert sum(1 for _ in islice(dls.train, 1000)) == 1000
-    return seconds, dls.store.n_tokens, time.perf_counter() - start
-
-
-def large() -> None:
-    rows = []
-    for total_mb in (LARGE_MB // 10, LARGE_MB):
-        with scratch() as folder:
-            files = write_corpus(folder / "texts", range(80), total_mb / 80)
-            os.sync()  # so that writing the text does not count as the build's
-            run = run_fresh(_build_and_serve, files, folder / "store", limit_mb=2500)
-        seconds, n_tokens, serving = run.value
-        speed = f"{total_mb / seconds:.0f} MB/s"
-        rows.append(
-            [
-                f"{total_mb:,} MB",
-                f"{n_tokens:,}",
-                f"{seconds:.0f} s",
-                speed,
-                f"{run.peak_mb:,.0f} MB",
-                f"{serving:.1f} s",
-            ]
-        )
-    publish("store-large", ["Text", "Tokens", "Build", "Speed", "Memory", "Opening and 1,000 batches"], rows)
-
-
 if __name__ == "__main__":
-    run_sections(__doc__, append, shards, foreign, dask, large)
+    run_sections(__doc__, append, shards, foreign, dask)

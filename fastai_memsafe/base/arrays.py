@@ -9,6 +9,7 @@ __all__ = ['HEADER_BYTES', 'npy_header', 'ArrayFile', 'open_for_scattered_reads'
 import math
 import os
 import struct
+import sys
 import time
 import weakref
 from collections.abc import Iterable
@@ -98,9 +99,35 @@ _KEPT_UP_TO = 16 * MB
 _SLOW_READ = 12e-6  # seconds; a read from the page cache takes 1 to 3 millionths
 
 
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes import wintypes
+
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.restype = wintypes.HANDLE
+    _GENERIC_READ = 0x80000000
+    _SHARE_READ_WRITE_DELETE = 7
+    _OPEN_EXISTING = 3
+
+    def _open_to_read(path: Path) -> int:
+        "Unlike `os.open`, this lets others rename and delete the open file, as every other system does."
+        access = wintypes.DWORD(_GENERIC_READ)
+        handle = _create_file(os.fspath(path), access, _SHARE_READ_WRITE_DELETE, None, _OPEN_EXISTING, 0, None)
+        if handle == wintypes.HANDLE(-1).value:
+            code = ctypes.get_last_error()
+            raise OSError(0, ctypes.FormatError(code), os.fspath(path), code)
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+else:
+
+    def _open_to_read(path: Path) -> int:
+        return os.open(path, os.O_RDONLY)
+
+
 def open_for_scattered_reads(path: Path, owner: object) -> int:
     "A descriptor of `path` that is closed when `owner` is collected."
-    fd = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    fd = _open_to_read(path)
     weakref.finalize(owner, os.close, fd)
     if _CAN_ADVISE:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would fetch 100 times what we use

@@ -143,7 +143,7 @@ def _dask_client(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError as error:
-        raise ImportError("--scheduler needs Dask: `pip install 'fastai_memsafe[dask]'`.") from error
+        raise ImportError("--scheduler needs Dask: `pip install distributed`.") from error
     return Client(address, set_as_default=False)
 
 # %% ../../nbs/api/text/commands.ipynb #b213aac4

@@ -84,8 +84,48 @@ def test_ranges_and_groups_give_the_store_of_one_part(tmp_path, monkeypatch):
     assert words(cut) == [text.split() for text in TEXTS] and cut.origin(199) == (199, "a.jsonl", 202)
 
 
+def test_a_bad_row_in_a_range_is_named_by_its_true_line(tmp_path):
+    (file := tmp_path / "a.jsonl").write_bytes(rows(TEXTS[:250]) + b"{broken\n" + rows(TEXTS[250:]))
+    with pytest.raises(ValueError, match="a.jsonl, line 251:"):
+        load(file, tmp_path / "strict")
+    with pytest.warns(UserWarning) as said:
+        assert len(load(file, tmp_path / "skip", errors="skip")) == 300
+    assert any("a.jsonl, line 251:" in str(warning.message) for warning in said)
+
+
+@pytest.mark.parametrize("name", ["part.0.jsonl", "data/part.0.jsonl.gz"])
+def test_a_folder_of_tables_is_refused_with_the_pattern_that_reads_them(tmp_path, name):
+    (file := tmp_path / "corpus" / name).parent.mkdir(parents=True)
+    file.write_bytes(gzip.compress(rows(TEXTS)) if name.endswith(".gz") else rows(TEXTS))
+    with pytest.raises(FileNotFoundError, match="the pattern") as refusal:
+        LazyTextDataLoaders.from_folder(tmp_path / "corpus", is_lm=True, valid_pct=0.1)
+    assert len(load(str(refusal.value).split('"')[1], tmp_path / "store")) == 300
+
+
+def test_an_open_store_is_overwritten_and_goes_on_serving(tmp_path):
+    old, new = (TokenStore.from_ids([[i]], tmp_path, ["a", "b"], overwrite=True) for i in range(2))
+    assert (old.ids(0).tolist(), new.ids(0).tolist()) == ([0], [1])
+    del old
+    assert TokenStore.from_ids([[0, 1]], tmp_path, ["a", "b"], overwrite=True).n_tokens == 2
+
+
+def test_a_file_that_cannot_be_replaced_leaves_the_old_store_whole(tmp_path, monkeypatch):
+    def rename_as_on_windows(path, target, rename=Path.rename):
+        if path == tmp_path / "tokens.npy":
+            raise PermissionError
+        return rename(path, target)
+
+    TokenStore.from_ids([[0]], tmp_path, ["a", "b"])
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match="tokens.npy is open"):
+        patch.setattr(Path, "rename", rename_as_on_windows)
+        TokenStore.from_ids([[1]], tmp_path, ["a", "b"], overwrite=True)
+    assert TokenStore(tmp_path).ids(0).tolist() == [0]
+    assert TokenStore.from_ids([[1]], tmp_path, ["a", "b"], overwrite=True).ids(0).tolist() == [1]
+    assert not list(tmp_path.glob(".memsafe-old-*"))
+
+
 @pytest.mark.parametrize("errors", ["strict", "skip"])
-def test_repairing_a_file_tokenizes_only_that_file(tmp_path, errors):
+def test_repairing_a_file_tokenizes_only_that_file(tmp_path, errors, capsys):
     shards = {tmp_path / f"{i}.jsonl.gz": gzip.compress(rows(TEXTS[100 * i : 100 * i + 100])) for i in range(3)}
     for path, data in shards.items():
         path.write_bytes(data[: -500 if path.name == "2.jsonl.gz" else None])
@@ -97,6 +137,7 @@ def test_repairing_a_file_tokenizes_only_that_file(tmp_path, errors):
             assert len(load(list(shards), tmp_path / "store", errors=errors)) == 200
     path.write_bytes(data)
     repaired = load(list(shards), tmp_path / "store", tok := Counting(), errors=errors)
+    assert "going on after 200 documents" in capsys.readouterr().out
     assert tok.n_texts == 100 and repaired.id == load(list(shards), tmp_path / "fresh").id
     assert [path.name for path in repaired.path.glob(".*") if path.is_dir()] == []
 

@@ -40,10 +40,8 @@ def _numbered(batches: Iterable["pyarrow.RecordBatch"], columns: Columns) -> Row
 
 @contextmanager
 def _reading(stream: Stream, kind: str) -> Iterator[None]:
-    try:
-        from pyarrow import ArrowInvalid
-    except ImportError as error:
-        raise ImportError(f"Reading {kind} needs pyarrow: `pip install pyarrow`.") from error
+    from pyarrow import ArrowInvalid
+
     try:
         yield
     except ArrowInvalid as error:

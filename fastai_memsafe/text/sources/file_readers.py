@@ -17,10 +17,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 from ...base.errors import Message, Option
+from ...base.sizes import MB
 from .archives import is_archive, members
 from .arrow_rows import parquet_rows, row_group_sizes
 from .decoding import BinaryFile, Stream, TextReader
@@ -128,7 +129,10 @@ def warn_of_pooled_splits(names: Iterable[str]) -> None:
         remedy = "Pass only the training files, and name the validation files with "
         warnings.warn(Message(problem, remedy, Option("valid_files"), "."), stacklevel=3)
 
-# %% ../../../nbs/api/text/sources/file_readers.ipynb #a87f3b68
+# %% ../../../nbs/api/text/sources/file_readers.ipynb #1b82b196
+_COUNTED_FOR_WARNINGS = 256 * MB
+
+
 class RowReader(FileReader):
     "Each row of a file is a document."
 
@@ -180,8 +184,9 @@ class RowReader(FileReader):
 
     def _lines_in(self, span: Span, whole: Stream) -> Stream:
         lines = Lines(whole.data, *span)
-        # Counting reads the file up to here, which is too slow for rows that are only skipped.
-        count = None if self.reader.errors == "skip" else partial(count_lines, whole.name, lines.start)
+        # Counting reads the file up to here, so doing it for skipped rows all through a huge file would be quadratic.
+        is_too_far = self.reader.errors == "skip" and lines.start > _COUNTED_FOR_WARNINGS
+        count = None if is_too_far else cache(partial(count_lines, whole.name, lines.start))
         return Stream(buffered(lines), whole.name, lines.start, count)
 
     def _find_keys(self, file: SourceFile) -> None:

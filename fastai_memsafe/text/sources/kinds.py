@@ -26,7 +26,7 @@ from .decoding import DamagedFile, TextReader
 from .delimited import CsvOptions
 from .documents import Columns, Document
 from .file_readers import DocumentReader, FileReader, RowReader, Span, warn_of_pooled_splits
-from .formats import Layout
+from .formats import PLAIN_TEXT, Layout, format_by_name
 from fastai_memsafe.text.sources.locations import (
     SourceFile,
     expand,
@@ -127,6 +127,12 @@ def _endings(extensions: str | Iterable[str]) -> tuple[str, ...]:
         raise ValueError(Message(Option("extensions"), " is empty. Give at least one, such as '.md'."))
     return tuple(sorted(f".{ending}" if ending and "." not in ending else ending for ending in endings))
 
+
+def _table_ending(name: str) -> str:
+    "The ending that shows a file's format, with that of its compression."
+    suffixes = Path(name).suffixes
+    return suffixes[-1] if format_by_name(f"a{suffixes[-1]}") else "".join(suffixes[-2:])
+
 # %% ../../../nbs/api/text/sources/kinds.ipynb #bb177799
 class FolderSource(_MadeOfFiles):
     "Each file with one of `extensions` under `path`, labelled with the name of its folder."
@@ -143,8 +149,18 @@ class FolderSource(_MadeOfFiles):
         if not (self.is_local_folder or self.is_archive or is_url(path)):
             raise FileNotFoundError(f"{self.location} is not a folder. For single files, use `from_files`.")
         if next(self.list_files(), None) is None:
-            problem = f"{self.describe()} holds no {' or '.join(self.extensions)} files. Name other texts with "
-            raise FileNotFoundError(Message(problem, Option("extensions"), "; for tables, use `from_files`."))
+            problem = f"{self.describe()} holds no {' or '.join(self.extensions)} files. "
+            raise FileNotFoundError(Message(problem, self._remedy_for_no_files()))
+
+    def _remedy_for_no_files(self) -> Message:
+        "`extensions` is no remedy for a folder of tables, since each table would become one document."
+        for file in islice(folder_files(self.location, ("",)), 1000):
+            if format_by_name(file.name) not in (None, *PLAIN_TEXT):
+                pattern = (
+                    f"{shown(file.location).removesuffix(posixpath.basename(file.name))}*{_table_ending(file.name)}"
+                )
+                return Message(f'For the rows of its tables, give `from_files` or the command the pattern "{pattern}".')
+        return Message("Name other texts with ", Option("extensions"), "; for tables, use `from_files`.")
 
     def describe(self) -> str:
         return shown(self.location)

@@ -216,7 +216,7 @@ def _build(folder: ResultFolder, build: Build, recipe: dict[str, Any], overwrite
         reading.n_stored = base.n_stored(source)
     try:
         reading.work.open(recipe, build.keys_that_segments_ignore(), overwrite, **notes)
-        _announce(folder.path, reading.work, append)
+        _announce(folder.path, reading, append)
         reading.run()
         Publisher(reading, recipe, base, lender).run()
     except OSError as error:
@@ -226,8 +226,12 @@ def _build(folder: ResultFolder, build: Build, recipe: dict[str, Any], overwrite
         raise
 
 
-def _announce(path: Path, work: Unfinished, append: bool) -> None:
-    n_docs = sum(run[-1].stop for run in map(segments_in, work.segments.glob("*")) if run)
+def _announce(path: Path, reading: SourcePass, append: bool) -> None:
+    begun = list(reading.work.segments.glob("*"))
+    if begun and not reading.work.is_whole:  # the work on a file that has changed since does not count
+        names = {part.name for part in reading.parts()}
+        begun = [folder for folder in begun if folder.name in names]
+    n_docs = sum(run[-1].stop for run in map(segments_in, begun) if run)
     resumed = f", going on after {n_docs:,} documents" if n_docs else ""
     short = path.relative_to(Path.cwd()) if Path.cwd() in path.parents[:-1] else path
     print(f"{'Appending to the' if append else 'Building a'} token store in {short}{resumed}", flush=True)
