@@ -41,7 +41,9 @@ def _as_reducer(given: Any) -> Any:
     if all(hasattr(given, method) for method in ("reset", "update", "result")):
         return given
     if (is_metric := _is_metric(given)) or not callable(given):
-        remedy = "Wrap a metric in `ReduceMetrics`." if is_metric else "To write to a folder, pass `ToDisk(path)`."
+        remedy = (
+            "Wrap a metric in `ReduceMetrics`." if is_metric else "To save, pass `ToDisk(path)` or `ToTable(path)`."
+        )
         raise TypeError(
             f"A reducer is a function of a batch, or has `reset`, `update` and `result`, but got {given!r}. {remedy}"
         )

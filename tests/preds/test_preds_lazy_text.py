@@ -3,9 +3,10 @@
 import pytest
 import torch
 from fastai.interpret import ClassificationInterpretation
+from fastai.learner import AvgLoss
 from preds_learners import Batches, assert_same, language_model, on_store, throw
 
-from fastai_memsafe.all import LazyLMDataLoader, StreamedInterpretation, ToDisk, TopLosses
+from fastai_memsafe.all import LazyLMDataLoader, ReduceMetrics, StreamedInterpretation, ToDisk, TopLosses
 
 
 def everything(batch):
@@ -19,6 +20,16 @@ def test_results_equal_get_preds(is_lm, ds_idx, tmp_path):
     ours = learn.get_preds_streamed(ds_idx, reducer=everything)
     assert learn.dls.train.epoch == 0
     assert_same(ours, learn.get_preds(ds_idx=ds_idx, reorder=not is_lm, with_decoded=True, with_loss=True))
+
+
+@pytest.mark.parametrize("n_tokens", [19, 20])
+def test_a_language_models_loss_is_a_mean_over_tokens(n_tokens):
+    learn = language_model(dl_type=LazyLMDataLoader)
+    dl = LazyLMDataLoader([torch.arange(n_tokens) % 7], bs=1, seq_len=9)
+    scores, losses = learn.get_preds_streamed(dl=dl, reducer=[ReduceMetrics(AvgLoss()), lambda b: b.token_losses])
+    assert scores["loss"] == pytest.approx(float(losses.mean()))
+    last_batch_is_full = n_tokens == 19
+    assert (scores["loss"] == pytest.approx(learn.validate(dl=dl)[0])) == last_batch_is_full
 
 
 def test_a_window_leads_back_to_its_document(tmp_path):

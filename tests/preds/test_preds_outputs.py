@@ -216,6 +216,35 @@ def test_dropped_items_are_listed_and_tried_again(photos, kind, tmp_path):
         assert_same(preds_of(result), expected[[0, 1, 2, 3, *range(6, 12)]])
 
 
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_a_finished_result_does_not_pass_for_a_repaired_one(photos, kind, tmp_path):
+    learn, files = photos
+    dl, good = learn.dls.test_dl(files), files[3].read_bytes()
+    files[3].write_bytes(b"broken")
+    with pytest.warns(UserWarning, match="Left out 1"):
+        learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path), on_error="drop")
+    files[3].write_bytes(good)
+    with pytest.raises(ValueError, match=r"finished earlier without 1 .*03\.png.*resume=False"):
+        learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path, resume=True))
+    with pytest.warns(UserWarning, match="finished earlier"):
+        assert len(learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path, resume=True), on_error="drop")) == 11
+    result = learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path))
+    assert_same(preds_of(result), learn.get_preds(dl=dl)[0])
+    assert not result.errors
+
+
+def test_saved_names_are_picked_as_an_array_is(photos, tmp_path):
+    learn, files = photos
+    saved = learn.get_preds_streamed(dl=learn.dls.test_dl(files), reducer=ToDisk(tmp_path / "out"))
+    names = np.array(list(map(str, files)))
+    for index in [3, -1], np.array([[1, 2], [4, 0]]), np.arange(12) % 5 == 0, slice(2, 9, 3), []:
+        assert saved.items[index] == names[index].tolist()
+    assert saved.items[torch.tensor([5])] == [names[5]]
+    assert saved.items[torch.tensor(5)] == names[5]
+    with pytest.raises(IndexError, match="mask"):
+        saved.items[[True, False]]
+
+
 class Broken(Points):
     def __getitem__(self, i):
         return 1 / 0 if i in self.skip else super().__getitem__(i)

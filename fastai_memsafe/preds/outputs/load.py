@@ -26,6 +26,18 @@ RAGGED_PARTS = ("values", "offsets", "shapes")
 NAMES = "item_names"  # The field that holds `PredBatch.items`
 
 
+def _several(index: Any, n_rows: int) -> Sequence | None:
+    "The rows that a slice, an array of positions or a mask picks. `None` for a single position."
+    if isinstance(index, slice):
+        return range(n_rows)[index]
+    if not np.ndim(index):
+        return None
+    index = np.asarray(index)
+    if index.dtype == bool and index.shape != (n_rows,):
+        raise IndexError(f"A mask of shape {index.shape} does not fit {n_rows:,} rows.")
+    return (np.flatnonzero(index) if index.dtype == bool else index).tolist()
+
+
 class Ragged(Sequence):
     "Rows of different shapes. Row `i` is `values[offsets[i] : offsets[i + 1]]`, reshaped to `shapes[i]`, or a string."
 
@@ -38,8 +50,8 @@ class Ragged(Sequence):
         return len(self.shapes)
 
     def __getitem__(self, i: Any) -> Any:
-        if isinstance(i, slice):
-            return [self[j] for j in range(len(self))[i]]
+        if (several := _several(i, len(self))) is not None:
+            return [self[j] for j in several]
         i = range(len(self))[operator.index(i)]
         values = self.values[self.offsets[i] : self.offsets[i + 1]]
         return (
@@ -66,8 +78,8 @@ class Entries(Sequence):
         return len(leaves(self.columns)[0])
 
     def __getitem__(self, i: Any) -> Any:
-        if isinstance(i, slice):
-            return [self[j] for j in range(len(self))[i]]
+        if (several := _several(i, len(self))) is not None:
+            return [self[j] for j in several]
         return map_leaves(operator.itemgetter(range(len(self))[operator.index(i)]), self.columns)
 
     def __repr__(self) -> str:

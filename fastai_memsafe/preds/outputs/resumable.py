@@ -155,8 +155,10 @@ class Resumable(RowReducer):
             state["attempt"] = earlier.get("attempt", 0) + 1
             state["first_release"] = earlier.get("first_release", "attempt" not in earlier)
         elif self.resume and not earlier and (manifest := self._reusable_manifest()):
-            files = self._files_digest(self.load().errors)
-            self._check_same(manifest["identity"], state["identity"] | {"items' files": files})
+            errors = self.load().errors
+            self._check_same(manifest["identity"], state["identity"] | {"items' files": self._files_digest(errors)})
+            if errors:
+                self._report_finished_without(errors)
             return _Opened("published", state, pick_samples(manifest.get("samples", [])), set())
         else:
             folder.clear_work()
@@ -194,6 +196,16 @@ class Resumable(RowReducer):
                 for position in (positions := plan.positions(number))[changed[positions]]:
                     name = item_name(plan.dl.dataset, int(position))
                     raise self._cannot_resume(f"the items differ, as item {name} has changed since it was predicted")
+
+    def _report_finished_without(self, errors: list[ItemError]) -> None:
+        "A finished result takes no more rows, so a repair since then has had no effect."
+        lack = (
+            f"{self.path} was finished earlier without {len(errors):,} of its items, such as {errors[0].item}. "
+            "If they are repaired, pass `resume=False` to predict all items again."
+        )
+        if not self.job.loop.dropped.drops_errors:
+            raise ValueError(f'{lack} To take the result as it is, pass `on_error="drop"`.')
+        warnings.warn(lack, stacklevel=2)
 
     def _cannot_resume(self, cause: str) -> ValueError:
         remedy = "Restore them, choose another path, or pass `resume=False` to start again."
