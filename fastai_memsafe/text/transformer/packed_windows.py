@@ -41,6 +41,10 @@ class WindowDataset(TextDataset):
     def __repr__(self) -> str:
         return f"WindowDataset({len(self):,} windows of {len(self.documents):,} documents)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # An export has no documents. Without the corpus, it depends on fewer of our classes.
+        return {name: value for name, value in vars(self).items() if name != "corpus" or len(self.documents)}
+
     @property
     def items(self) -> range:
         return range(len(self))
