@@ -4682,6 +4682,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                    'fastai_memsafe/text/transformer/model.py')},
             'fastai_memsafe.text.transformer.packed_windows': { 'fastai_memsafe.text.transformer.packed_windows.WindowDataset': ( 'api/text/transformer/packed_windows.html#windowdataset',
                                                                                                                                   'fastai_memsafe/text/transformer/packed_windows.py'),
+                                                                'fastai_memsafe.text.transformer.packed_windows.WindowDataset.__getstate__': ( 'api/text/transformer/packed_windows.html#windowdataset.__getstate__',
+                                                                                                                                               'fastai_memsafe/text/transformer/packed_windows.py'),
                                                                 'fastai_memsafe.text.transformer.packed_windows.WindowDataset.__init__': ( 'api/text/transformer/packed_windows.html#windowdataset.__init__',
                                                                                                                                            'fastai_memsafe/text/transformer/packed_windows.py'),
                                                                 'fastai_memsafe.text.transformer.packed_windows.WindowDataset.__len__': ( 'api/text/transformer/packed_windows.html#windowdataset.__len__',

@@ -34,6 +34,7 @@ _FOR_TRANSFORMERS = frozenset(
     {"task", "max_length", "truncation", "truncation_side", "padding", "padding_side", "attention_mask"}
     | {"return_attention_mask", "mlm", "mlm_probability", "block_size", "pool"}
 )
+_TRANSFORMER_NAMES = {"mlm_probability": "mask_pct"} | dict.fromkeys(["seq_len", "max_length", "block_size"], "max_len")
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:
@@ -43,6 +44,8 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
         remedy = "Leave it out."
         if _FOR_TRANSFORMERS.intersection(unknown) and "Transformer" not in owner:
             remedy = "For a transformer use `LazyTransformerDataLoaders` with task= and max_len=, which pads and masks."
+        elif "Transformer" in owner and (own := _TRANSFORMER_NAMES.get(unknown[0])):
+            remedy = f"Use {own}= for {unknown[0]}=."
         raise TypeError(f"{owner} does not support {', '.join(f'{name}=' for name in unknown)}. {remedy}")
 
 # %% ../../nbs/api/text/loader.ipynb #109fef67

@@ -160,7 +160,8 @@ def test_ready_made_ids_get_what_they_lack_and_no_more(tmp_path):
         ("causal", {"tok": gpt_tokenizer(model_max_length=int(1e30)), "max_len": None}, "Pass max_len="),
         ("classify", {"max_len": 2}, "no room"),
         ("classify", {"tok": lambda texts: map(str.split, texts)}, "Hugging Face tokenizer"),
-        ("causal", {"seq_len": 8}, "does not support seq_len="),
+        ("causal", {"seq_len": 8}, "does not support seq_len=. Use max_len="),
+        ("masked", {"mlm_probability": 0.2}, "Use mask_pct="),
         ("embed", {"valid_pct": 0.1}, "no split"),
     ],
 )
@@ -178,7 +179,7 @@ def test_the_blocks_of_one_huge_text_get_no_end_tokens(tmp_path):
 
 
 def test_too_little_text_is_refused():
-    with pytest.raises(ValueError, match="fewer than one batch"):
+    with pytest.raises(ValueError, match="fewer than one batch.*smaller bs or max_len"):
         loaders("causal", bs=1000)
 
 

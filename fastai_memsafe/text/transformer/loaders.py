@@ -108,9 +108,10 @@ def _check_ready_made_ids(data: SplitStore) -> None:
 def _check_size(dls: DataLoaders) -> None:
     if not len(dls.train):
         rows = f"windows of max_len={dls.task.max_len}" if dls.task.packs else "documents"
+        sizes = "bs or max_len" if dls.task.packs else "bs"
         raise ValueError(
             f"The training set has {dls.train.n:,} {rows}, fewer than one batch of bs={dls.train.bs}. Use a smaller "
-            "bs or more text."
+            f"{sizes}, or more text."
         )
 
 # %% ../../../nbs/api/text/transformer/loaders.ipynb #7de1c2c2

@@ -29,7 +29,7 @@ def _transformers() -> ModuleType:
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise ImportError('Loading by name needs transformers: pip install "fastai_memsafe[transformers]"') from error
+        raise ImportError("Loading by name needs transformers: `pip install transformers`.") from error
     return transformers
 
 
