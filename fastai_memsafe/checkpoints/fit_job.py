@@ -91,10 +91,10 @@ def settings_of(learn: Learner, n_ranks: int) -> Job:
         "the model": _model(learn),
         "the number of trained weights": f"{sum(p.numel() for p in learn.model.parameters() if p.requires_grad):,}",
         "the number of epochs": str(learn.n_epoch),
-        "the schedule": _schedule(learn),
         "the loss and the optimizer": _method(learn),
         "the batch size": _batches(train),
         "the transforms": _transforms(train),
+        "the schedule": _schedule(learn),  # Last, since with `lr_find` it follows from the others
     }
 
 # %% ../../nbs/api/checkpoints/fit_job.ipynb #15e0e725
