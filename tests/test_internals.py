@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from fastai.test_utils import synth_learner
 from fastai.torch_core import TensorBase
 
 from fastai_memsafe.base import internals
@@ -45,6 +47,31 @@ def test_pinned_reaches_every_tensor(monkeypatch):
 def test_plain_tensors_bypasses_subclasses():
     with internals.plain_tensors():
         assert type(TensorBase([1]) + 1) is torch.Tensor
+
+
+def test_wrap_stages_sees_each_stage_and_can_leave_one_out(monkeypatch):
+    monkeypatch.setattr(Learner, "_with_events", Learner._with_events)  # puts it back afterwards
+    names = []
+
+    def run(learn, name, stage, body):
+        names.append(name)
+        if name != "epoch" or learn.epoch == 1:
+            stage(body)
+
+    internals.wrap_stages(run)
+    learn = synth_learner(n_trn=1, n_val=1)
+    with learn.no_bar():
+        learn.fit(2)
+    stages = [name for name in names if name not in ("backward", "step")]
+    assert stages == ["fit", "epoch", "epoch", "train", "batch", "validate", "batch"]
+    assert len(learn.recorder.values) == 1
+
+
+def test_forget_batch_lets_go_of_the_batch():
+    learn = synth_learner()
+    learn.dl, learn.xb, learn.pred = learn.dls.train, (torch.ones(1),), torch.ones(1)
+    internals.forget_batch(learn)
+    assert (learn.dl, learn.xb, learn.pred) == (None, (None,), None)
 
 
 def test_wrap_distributed_loaders_comes_before_the_stock_wrapper(monkeypatch):

@@ -13,6 +13,7 @@ from functools import partial
 from fastai.callback.core import TrainEvalCallback
 from fastai.learner import Learner
 
+from ..base.internals import Body, Stage, forget_batch
 from .fit_files import State
 from .fit_job import Job, settings_of
 from .place import Place, open_epoch
@@ -22,7 +23,7 @@ from .state.callback_state import changed_attributes, unsaved_attributes
 from .state.learner_state import device_of
 from .state.logs import cut_logs, log_sizes, unwrapped_on_error
 from .timer import Interval, Timer
-from .tracking import Body, Stage, Tracker
+from .tracking import Tracker
 from ..loading.adapters import adapt
 from ..loading.passes import LoaderPass
 
@@ -54,7 +55,7 @@ class _SeededFit(Tracker):
                 cb.before_fit()  # which moves the model to its device
         self.saver.restore(state)
         self.saver.restore_orders(state, self.learn.dls.loaders)
-        self.learn._end_cleanup()
+        forget_batch(self.learn)
 
 # %% ../../nbs/api/checkpoints/saving_fit.ipynb #67af1045
 class SavingFinder(_SeededFit):

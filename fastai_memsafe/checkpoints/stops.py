@@ -11,10 +11,11 @@ from pathlib import Path
 
 from fastai.learner import Learner
 
+from ..base.internals import Body, Stage
 from .fit_job import settings_of
 from .saver import Saver
 from .state.logs import log_sizes, unwrapped_on_error
-from .tracking import TRACKERS, Body, Stage, Tracker, TracksFits
+from .tracking import TRACKERS, Tracker, TracksFits
 
 # %% ../../nbs/api/checkpoints/stops.ipynb #f77b776b
 class _StoppableFit(Tracker):
