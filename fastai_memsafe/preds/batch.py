@@ -190,7 +190,7 @@ class PredBatch:
 
     @cached_property
     def token_losses(self) -> Tensor:
-        "The unreduced loss, one row an item: for a language model, one value a token."
+        "The unreduced loss, a row an item: for a language model, a value a token. It is 0 where the target is -100."
         return self._token_losses.cpu()
 
     @cached_property

@@ -18,6 +18,7 @@ import numpy as np
 
 from ...base.digest import digest
 from ...base.files import check_space
+from ...base.folders import is_held
 from ..batch import PredBatch
 from .columns import ListReader, Rows, split_fields
 from .dtypes import Narrower
@@ -112,7 +113,7 @@ class ToDisk(Resumable):
     def _free_name(self, name: str) -> str:
         "`name`, or another if that file is mapped, since Windows cannot replace it then."
         others = (f"{name.removesuffix('.npy')}~{number}.npy" for number in count(2))
-        return next(free for free in chain([name], others) if not _is_held(self.path / free))
+        return next(free for free in chain([name], others) if not is_held(self.path / free))
 
     def _read_journals(self, journals: list[Path]) -> None:
         "Move the rows of the `journals` into the table."
@@ -137,14 +138,6 @@ class ToDisk(Resumable):
     def _claim(self, columns: Iterable[str]) -> None:
         endings = ["npy", *(f"{part}.npy" for part in RAGGED_PARTS)]
         self.folder.claim(["idxs.npy", *(f"{column}.{ending}" for column in columns for ending in endings)])
-
-
-def _is_held(path: Path) -> bool:
-    try:
-        path.rename(path)
-    except OSError as error:
-        return isinstance(error, PermissionError) and path.exists() and os.access(path.parent, os.W_OK)
-    return False
 
 
 def _as_names(items: list) -> Any:
