@@ -24,7 +24,7 @@ from .leaks.census import Roots
 from .leaks.descriptors import OpenFiles
 from .leaks.growth_watch import GrowthWatch
 from .measure.processes import Reading, make_probe
-from .policy import LAST_AT, Bounds, Cost, Timing
+from .policy import LAST_AT, SHED_AT, Bounds, Cost, Timing
 
 # %% ../../nbs/api/memory/fit_state.ipynb #362ba43a
 class Options(NamedTuple):
@@ -173,6 +173,8 @@ class Run:
         workers = f", and its child processes add {format_size(peak.workers)}" if peak.workers else ""
         used = format_size(peak.main + peak.workers)
         text = f"memory reached {used} of {limit}, and no worker is left to shed. {main}{workers}.{detail}"
+        if start.main_mem > SHED_AT * limit.size:
+            text += " It had no room from the start: allow more memory, or free what earlier code or cells still hold."
         only_given = self.predicting and limit.source == "given" and limit.size != self.runner_limit
         if limit.source == "machine" or only_given:
             self.overrun = True

@@ -250,6 +250,11 @@ def test_a_stopped_fit_carries_on_as_its_message_says(tmp_path):
     assert "start_epoch" not in str(caught.value) and 0 < len(learn.seen.batches) < 80
 
 
+def test_a_limit_below_what_the_process_already_holds_is_called_that(tmp_path):
+    with pytest.raises(MemoryBudgetError, match="no room from the start: allow more memory"):
+        make_learner(tmp_path, cbs=[MemoryGuard("10MB")]).fit(1)
+
+
 def test_a_checkpoint_that_cannot_be_saved_is_not_claimed(tmp_path):
     (tmp_path / "models").write_text("a file is in the way")
     with pytest.raises(MemoryBudgetError, match="could not be saved") as caught:
