@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 from hypothesis import settings
@@ -7,6 +8,9 @@ from hypothesis import settings
 _home = tempfile.TemporaryDirectory()
 os.environ["FASTAI_HOME"] = _home.name
 os.environ["MPLBACKEND"] = "agg"
+
+# A job that a shell starts in the background inherits an ignored Ctrl-C, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
