@@ -34,10 +34,10 @@ class Checkpoints(TracksFits):
         parse_interval(every)
         if not isinstance(keep, Integral) or keep < 1:
             raise ValueError(f"`keep` must be a whole number from 1 up, but is {keep!r}.")
-        self.folder = os.fspath(path)
-        self.every = every
-        self.resume = resume
-        self.keep = keep
+        self.folder: str = os.fspath(path)
+        self.every: str | int | timedelta = every
+        self.resume: bool = resume
+        self.keep: int = keep
 
     def __call__(self, event_name: str) -> object:
         "fastai looks for a missing event in the learner and the model too, which would slow down every batch."
