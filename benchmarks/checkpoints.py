@@ -1,4 +1,4 @@
-"""Checkpoints: random kills, the first batch and the cost of saving."""
+"""Checkpoints and the runner: random kills, the first batch, the cost of saving, and a script that leaks."""
 
 import multiprocessing
 import random
@@ -13,9 +13,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
 import torch
 from fastai.basics import Callback, CancelFitException, CrossEntropyLossFlat, DataLoader, DataLoaders, Learner
-from harness import MB, Meter, publish, run_fresh, run_sections, verdict
+from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections, verdict
 from text_data import random_store
 from torch import nn
 from torchvision.models import resnet18
@@ -34,6 +35,7 @@ SCRIPTS = {
 KILLS = 25  # For each script
 LARGE = (20_000_000, 80)  # Documents, and their mean length
 ROUNDS, BATCHES = 7, 500
+ROOM_MB = 200
 
 
 def _unstopped(job: Callable) -> tuple[dict, float]:
@@ -177,5 +179,59 @@ def cost() -> None:
     publish("checkpoint-cost", ["", "Cost", "Target"], rows)
 
 
+_LEAKS = """
+import sys, time
+from fastai.basics import *
+
+KEPT = []
+
+class Leak(Callback):
+    def after_step(self):
+        KEPT.append(b"x" * int(sys.argv[1]))
+        print("items", self.epoch, *self.x.int().flatten().tolist(), flush=True)
+        time.sleep(0.02)
+
+rows = [(tensor([float(i)]), tensor([0.0])) for i in range(250)]
+train, valid = ([rows[i] for i in split] for split in RandomSplitter()(rows))
+dls = DataLoaders(DataLoader(train, bs=2, shuffle=True), DataLoader(valid, bs=2))
+learn = Learner(dls, nn.Linear(1, 1), MSELossFlat(), cbs=Leak())
+learn.fit(3)
+print("weights", [p.tolist() for p in learn.model.parameters()])
+"""
+_LEAKY_BATCHES = 300
+
+
+def _run_script(leak: int, *options: str) -> tuple[int, float, list[str]]:
+    "The exit status, the peak in MB and the lines of output, for a script that keeps `leak` bytes of each batch."
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
+        Path(folder, "train.py").write_text(_LEAKS)
+        command = [sys.executable, "-c", "import sys; from fastai_memsafe.cli import main; sys.exit(main())", "run"]
+        runner = psutil.Popen([*command, *options, "train.py", str(leak)], cwd=folder, stdout=output, stderr=output)
+        peak = 0
+        while runner.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(held_bytes(child.pid) for child in runner.children(recursive=True)))
+            time.sleep(0.05)
+        output.seek(0)
+        return runner.returncode, peak / MB, output.read().splitlines()
+
+
+def leaking_script() -> None:
+    _, healthy_mb, healthy = _run_script(0)
+    limit_mb = round(healthy_mb) + ROOM_MB
+    status, peak_mb, lines = _run_script(3 * ROOM_MB * MB // _LEAKY_BATCHES, "--limit", f"{limit_mb}MB")
+    ours, expected = ([line for line in run if line.startswith(("items", "weights"))] for run in (lines, healthy))
+    seen = [(words[1], item) for words in map(str.split, ours) if words[0] == "items" for item in words[2:]]
+    once = len(seen) == len(set(seen)) == 2 * _LEAKY_BATCHES
+    rows = [
+        ["Exit status", status, f"0: {verdict(status == 0)}"],
+        ["Restarts", sum("starting it again" in line for line in lines), ""],
+        ["Peak memory", f"{peak_mb:.0f} MB", f"{limit_mb} MB: {verdict(peak_mb <= limit_mb)}"],
+        ["Each item once an epoch", "yes" if once else "no", verdict(once)],
+        ["The batches and weights of a run without the leak", "yes" if ours == expected else "no", ""],
+    ]
+    publish("runner-leak", [f"{3 * ROOM_MB} MB leak, with {ROOM_MB} MB of room", "Result", "Target"], rows)
+
+
 if __name__ == "__main__":
-    run_sections(__doc__, kills, first_batch, cost)
+    run_sections(__doc__, kills, first_batch, cost, leaking_script)
