@@ -15,6 +15,7 @@ demo: .venv/installed
 test: lint exported
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/memory/test_memory_leaks.py
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/devices
 
 test-windows:

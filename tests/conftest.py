@@ -1,7 +1,9 @@
 import os
 import signal
+import sys
 import tempfile
 
+import pytest
 from hypothesis import settings
 
 # Before fastai reads it, so that cached stores never land in the developer's own folder.
@@ -14,3 +16,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _forget_accelerate():
+    "accelerate remembers that this process is no rank, and ranks that a later test forks would believe it."
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -62,7 +62,8 @@ class RankLoader(LazyLoader):
             result = _join_rows(value.detach().as_subclass(torch.Tensor), is_real)
             return result.cpu() if cpu else result
         totals = all_gather(rows * float(value) if is_real else 0.0)
-        mean = torch.tensor(sum(totals) * int(self.rows.sum()) / (rows * self.n_rows), dtype=torch.float32)
+        scale = int(self.rows.sum()) / (rows * self.n_rows)  # on its own, so that all ranks round alike
+        mean = torch.tensor(sum(totals) * scale, dtype=torch.float32)
         return mean.double() if cpu else mean.double().to(value.device)
 
 

@@ -1,4 +1,7 @@
-"""Growth is traced to its holder, whatever holds it and whatever it consists of."""
+"""Growth is traced to its holder, whatever holds it and whatever it consists of.
+
+The search sees the whole process, with all that other tests have left in it, so `make test` runs this file alone.
+"""
 
 import ctypes
 import functools
@@ -26,13 +29,15 @@ from fastai_memsafe.memory.leaks import growth_watch
 from fastai_memsafe.memory.leaks.census import Roots, take_census
 from fastai_memsafe.memory.leaks.installed import Libraries
 from fastai_memsafe.memory.leaks.suspects import find_suspects
+from fastai_memsafe.memory.measure.monitor import free_memory
 
 glibc = pytest.mark.skipif(sys.platform != "linux", reason="needs the C library of Linux")
 KEPT = []
 
 
 @pytest.fixture(autouse=True)
-def _clear():
+def _clear(monkeypatch):
+    monkeypatch.setattr(growth_watch, "FREE_SECONDS", 600)  # so that a busy machine cuts no search short
     yield
     KEPT.clear()
 
@@ -193,6 +198,7 @@ def malloc():
 
 @glibc
 def test_native_growth_is_called_that(tmp_path, malloc):
+    free_memory()  # or the guard frees the other tests' garbage, and begins its comparison again
     learn = make_learner(tmp_path, cbs=[MemoryGuard(), Callback(after_step=lambda self: malloc(6 * MB))])
     learn.fit(4)
     assert re.search("no Python object holds it. It is native memory.*memray", report_of(learn))

@@ -140,7 +140,8 @@ def test_a_store_without_the_tokenizers_settings_serves_as_it_is(tmp_path):
 def test_ready_made_ids_get_what_they_lack_and_no_more(tmp_path):
     def first_row(docs, tok, task):
         store = TokenStore.from_ids(docs, tmp_path / "ids", WORDS, overwrite=True)
-        dls = LazyTransformerDataLoaders.from_store(store, tok, task=task, bs=1, valid_pct=0, shuffle=False)
+        split = {} if task == "embed" else {"valid_pct": 0}
+        dls = LazyTransformerDataLoaders.from_store(store, tok, task=task, bs=1, shuffle=False, **split)
         inputs = dls.train.one_batch()[0]
         return inputs["input_ids"][inputs["attention_mask"] == 1].tolist()
 

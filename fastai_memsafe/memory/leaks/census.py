@@ -104,6 +104,8 @@ class _Walk:
         "Visit the globals of a module, or the attributes of a class. A notebook's `_` and its kin come last."
         self.nodes.append(node := _Node(ModuleType, None, name))
         for key, value in sorted(namespace.copy().items(), key=lambda item: str(item[0]).startswith("_")):
+            if key in ("__loader__", "__spec__", "__builtins__"):  # these lead into the import system
+                continue
             if type(value) is not FunctionType or value.__module__ in self.own_modules:  # not what `import *` brought
                 self.add(value, node, f".{key}")
 
