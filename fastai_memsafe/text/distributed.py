@@ -60,11 +60,12 @@ class RankLoader(LazyLoader):
         rows, is_real = int(self.rows[self.learn.iter]), self.is_real[self.learn.iter]
         if value.ndim:
             result = _join_rows(value.detach().as_subclass(torch.Tensor), is_real)
-            return result.cpu() if cpu else result
-        totals = all_gather(rows * float(value) if is_real else 0.0)
-        scale = int(self.rows.sum()) / (rows * self.n_rows)  # on its own, so that all ranks round alike
-        mean = torch.tensor(sum(totals) * scale, dtype=torch.float32)
-        return mean.double() if cpu else mean.double().to(value.device)
+        else:
+            totals = all_gather(rows * float(value) if is_real else 0.0)
+            scale = int(self.rows.sum()) / (rows * self.n_rows)  # on its own, so that all ranks round alike
+            result = torch.tensor(sum(totals) * scale, dtype=torch.float32).double()
+        # Of the same class, or fastai would cast it, which also narrows float64.
+        return result.to("cpu" if cpu else value.device).as_subclass(type(value))
 
 
 def _join_rows(value: torch.Tensor, is_real: bool) -> torch.Tensor:
