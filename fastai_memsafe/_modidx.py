@@ -119,6 +119,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_memsafe/base/folders.py'),
                                              'fastai_memsafe.base.folders.ResultFolder.publish': ( 'api/base/folders.html#resultfolder.publish',
                                                                                                    'fastai_memsafe/base/folders.py'),
+                                             'fastai_memsafe.base.folders._acquire': ( 'api/base/folders.html#_acquire',
+                                                                                       'fastai_memsafe/base/folders.py'),
                                              'fastai_memsafe.base.folders._move_aside': ( 'api/base/folders.html#_move_aside',
                                                                                           'fastai_memsafe/base/folders.py'),
                                              'fastai_memsafe.base.folders._own_files': ( 'api/base/folders.html#_own_files',

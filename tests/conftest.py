@@ -18,6 +18,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("needs fork, signals or POSIX paths")
+
+
 @pytest.fixture(autouse=True)
 def _forget_accelerate():
     "accelerate remembers that this process is no rank, and ranks that a later test forks would believe it."

@@ -1,5 +1,6 @@
 """A power cut keeps only what was synced. So what a manifest or a progress file vouches for must be synced."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from fastai.basics import DataLoader, DataLoaders, Learner, MSELossFlat
 from fastai.text.all import BaseTokenizer
 
-from fastai_memsafe.all import Fold, ToDisk, TokenStore
+from fastai_memsafe.all import Checkpoints, Fold, ToDisk, TokenStore
 
 
 @pytest.fixture
@@ -58,3 +59,23 @@ def test_an_interrupted_result_has_its_rows_and_their_count_on_the_disk(tmp_path
         learner().get_preds_streamed(reducer=[ToDisk(tmp_path / "out"), failing])
     files = [path for path in (tmp_path / "out").rglob("*") if path.suffix == ".rows" or "progress" in path.name]
     assert len(files) >= 3 and [path for path in files if not survives(path)] == []
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("code", ["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
+def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch, code):
+    def flock(fd, operation):
+        raise OSError(getattr(errno, code), "no locks")
+
+    jobs = [
+        lambda: TokenStore.from_texts(["a b c"] * 9, tmp_path / "store", BaseTokenizer(), n_workers=0),
+        lambda: learner().get_preds_streamed(reducer=ToDisk(tmp_path / "out")),
+        lambda: learner().fit(1, cbs=Checkpoints(tmp_path / "run")),
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr("fcntl.flock", flock)
+        for job in jobs:
+            with pytest.raises(OSError, match="has no file locks.*another disk"):
+                job()
+    for job in jobs:
+        job()

@@ -2,10 +2,10 @@
 
 import multiprocessing
 import os
-import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from fastai.basics import DataLoader, DataLoaders, Learner, MSELossFlat, SkipItemException, TfmdDL, set_seed
@@ -20,7 +20,7 @@ from fastai_memsafe.loading.position import Position
 
 
 def get_killed():
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def crash():

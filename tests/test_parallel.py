@@ -18,10 +18,8 @@ from fastai_memsafe.base.parallel import default_workers, ordered_map
 from fastai_memsafe.base.sizes import GB, MB
 from fastai_memsafe.cli import main
 
-needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="Needs fork and POSIX signals.")
 
-
-@needs_fork
+@pytest.mark.posix
 def test_a_worker_that_is_killed_while_it_answers_is_replaced():
     results = []
     with pytest.warns(UserWarning, match="a worker was killed"):
@@ -34,14 +32,14 @@ def test_a_worker_that_is_killed_while_it_answers_is_replaced():
     assert results == [bytes([n]) * 2**22 for n in range(8)] and not multiprocessing.active_children()
 
 
-@needs_fork
+@pytest.mark.posix
 def test_a_task_that_kills_two_workers_raises():
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="killed.*n_workers"):
         list(ordered_map(lambda n: n != 3 or os.kill(os.getpid(), signal.SIGKILL), range(8), n_workers=2))
     assert not multiprocessing.active_children()
 
 
-@needs_fork
+@pytest.mark.posix
 def test_an_error_in_a_worker_keeps_its_type_and_shows_its_stack():
     def look_up(key):
         return {0: 0}[key]
@@ -51,7 +49,7 @@ def test_an_error_in_a_worker_keeps_its_type_and_shows_its_stack():
     assert "in look_up" in str(raised.value.__cause__)
 
 
-@needs_fork
+@pytest.mark.posix
 def test_ctrl_c_twice_ends_a_build_with_no_orphan_and_it_carries_on(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{' '.join(f'w{i % 9}x{j},' for j in range(200))}\n" for i in range(1000)))
     arguments = ["tokenize", str(tmp_path / "a.txt"), str(tmp_path / "store"), "--n-workers", "2"]
@@ -101,7 +99,7 @@ def test_the_workers_follow_the_containers_cores_and_memory(tmp_path, monkeypatc
     assert default_workers() == min(expected, 61)
 
 
-@needs_fork
+@pytest.mark.posix
 def test_workers_go_on_past_a_slow_task(tmp_path):
     def wait_for_the_last(n):
         (tmp_path / str(n)).touch()

@@ -6,6 +6,7 @@
 __all__ = ['MANIFEST', 'is_held', 'ResultFolder']
 
 # %% ../../nbs/api/base/folders.ipynb #252a874b
+import errno
 import os
 import shutil
 import uuid
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from .errors import Message
 from .files import read_json, write_json
@@ -23,6 +24,23 @@ from .files import read_json, write_json
 MANIFEST = "manifest.json"
 _WORK, _LOCK = ".memsafe-work", ".memsafe-lock"
 _OLD = ".memsafe-old-"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+
+
+def _acquire(lock: BaseFileLock, folder: Path) -> None:
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        print(f"Waiting for another process that is writing {folder}")
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        raise OSError(
+            error.errno,
+            f"The file system of {folder} has no file locks, so two jobs could write there at once. Choose a folder "
+            "on another disk, or have this one mounted with locks (`flock` on Lustre, `lock` on NFS).",
+        ) from error
 
 
 def is_held(path: Path) -> bool:
@@ -109,12 +127,8 @@ class ResultFolder:
     def locked(self) -> Iterator[None]:
         "Be the only writer. The system frees the lock of a process that is killed."
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            print(f"Waiting for another process that is writing {self.path}")
-            lock.acquire()
+        lock = FileLock(self.path / _LOCK, fallback_to_soft=False)  # a soft lock can outlive a killed job
+        _acquire(lock, self.path)
         try:
             self._finish_publishing()
             yield

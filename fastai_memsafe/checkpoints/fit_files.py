@@ -60,6 +60,8 @@ class FitFiles:
             try:
                 stack.enter_context(self._folder.locked())
             except OSError as error:
+                if error.__cause__:  # it has its remedy already
+                    raise
                 raise OSError(
                     error.errno, f"Cannot keep checkpoints in {self.path} ({error.strerror}). Choose another folder."
                 ) from error

@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import socket
-import sys
 import time
 import traceback
 from contextlib import redirect_stdout, suppress
@@ -14,7 +13,6 @@ from contextlib import redirect_stdout, suppress
 import fastai.distributed  # noqa: F401
 import numpy as np
 import pandas as pd
-import pytest
 import torch
 from fastai.tabular import all as tab
 from fastai.text import all as text
@@ -25,7 +23,6 @@ from fastai_memsafe.checkpoints.callback import Checkpoints
 from fastai_memsafe.text.factories import LazyTextDataLoaders
 from fastai_memsafe.text.store.token_store import TokenStore
 
-needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and POSIX signals")
 TINY = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
 
 

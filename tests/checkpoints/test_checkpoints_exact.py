@@ -6,9 +6,9 @@ import signal
 import checkpoint_jobs as jobs
 import pytest
 import torch
-from checkpoint_jobs import At, Checkpoints, forked, needs_fork, outcome, run, send, toy
+from checkpoint_jobs import At, Checkpoints, forked, outcome, run, send, toy
 
-pytestmark = needs_fork
+pytestmark = pytest.mark.linux
 
 
 @pytest.mark.parametrize("job", [jobs.vision, jobs.tabular, jobs.language_model, jobs.stock_language_model])

@@ -8,7 +8,6 @@ import textwrap
 
 import pytest
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 WATCHER = """
 import argparse, sys
 from fastai_memsafe import runner
@@ -58,7 +57,7 @@ def test_a_script_draws_the_same_numbers_for_the_same_folder(tmp_path):
     assert first == again and not set(first[:2]) & set(other)
 
 
-@posix
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("code", "options", "status", "attempts", "words"),
     [
@@ -76,7 +75,7 @@ def test_only_a_job_that_ran_out_of_memory_and_made_progress_starts_again(
     assert (found, out.count("attempt")) == (status, attempts) and words in err
 
 
-@posix
+@pytest.mark.posix
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])
 def test_a_signal_to_the_runner_reaches_the_job_and_is_never_retried(tmp_path, name, status):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
@@ -96,7 +95,7 @@ def test_bad_options_are_refused_before_the_script_runs(tmp_path, options, words
     assert not out and words in err
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="sizes its leak by Linux's figures")
+@pytest.mark.linux  # sizes its leak by Linux's figures
 def test_an_unchanged_script_that_leaks_finishes_with_each_item_seen_once_an_epoch(tmp_path):
     code = """
         import os, time, psutil

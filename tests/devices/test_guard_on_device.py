@@ -1,7 +1,6 @@
 """The guard with the model, or the data, on a device."""
 
 import shutil
-import sys
 import time
 from types import SimpleNamespace
 
@@ -12,7 +11,7 @@ from fastai.basics import DataLoader, DataLoaders, Learner, MSELossFlat
 from fastai_memsafe.all import MemoryGuard
 from fastai_memsafe.base.sizes import MB
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs workers that are forked")
+pytestmark = pytest.mark.linux  # needs workers that are forked
 
 
 def fit(train, valid, device, guard, epochs=1, width=4):

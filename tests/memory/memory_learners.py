@@ -1,10 +1,9 @@
 """Small learners on datasets that misbehave on request."""
 
-import os
-import signal
 from pathlib import Path
 
 import fastai.callback.schedule  # noqa: F401
+import psutil
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
@@ -111,8 +110,8 @@ class InWorker:
             self.action()
 
 
-def die(signum=signal.SIGKILL):
-    os.kill(os.getpid(), signum)
+def die():
+    psutil.Process().kill()
 
 
 def write_tree(root, files):

@@ -6,7 +6,6 @@ The search sees the whole process, with all that other tests have left in it, so
 import ctypes
 import functools
 import re
-import sys
 import time
 from collections import deque
 
@@ -31,7 +30,6 @@ from fastai_memsafe.memory.leaks.installed import Libraries
 from fastai_memsafe.memory.leaks.suspects import find_suspects
 from fastai_memsafe.memory.measure.monitor import free_memory
 
-glibc = pytest.mark.skipif(sys.platform != "linux", reason="needs the C library of Linux")
 KEPT = []
 
 
@@ -171,7 +169,7 @@ def test_a_cache_that_fills_once_is_no_leak(tmp_path):
     assert re.search("(?s)found leak.*withdrawn leak", (tmp_path / "log.csv").read_text())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs workers that are forked")
+@pytest.mark.linux  # needs workers that are forked
 def test_a_leak_in_the_workers_is_named(tmp_path):
     pause = Callback(after_step=lambda self: time.sleep(0.03))
     learn = make_learner(tmp_path, Numbers(200, WorkerBallast(1, leak=True)), 1, [MemoryGuard(max_workers=1), pause])
@@ -196,7 +194,7 @@ def malloc():
         allocate.free(block)
 
 
-@glibc
+@pytest.mark.linux
 def test_native_growth_is_called_that(tmp_path, malloc):
     free_memory()  # or the guard frees the other tests' garbage, and begins its comparison again
     learn = make_learner(tmp_path, cbs=[MemoryGuard(), Callback(after_step=lambda self: malloc(6 * MB))])
@@ -204,7 +202,7 @@ def test_native_growth_is_called_that(tmp_path, malloc):
     assert re.search("no Python object holds it. It is native memory.*memray", report_of(learn))
 
 
-@glibc
+@pytest.mark.linux
 def test_a_fragmented_heap_is_trimmed_and_is_no_leak(tmp_path, malloc, monkeypatch):
     blocks = [malloc(120 * KB, filled=False) for _ in range(12_000)][::2]
 

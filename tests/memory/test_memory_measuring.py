@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import struct
-import sys
 import time
 from functools import partial
 from itertools import count, repeat
@@ -21,7 +20,6 @@ from fastai_memsafe.base.sizes import GB, KB, MB
 from fastai_memsafe.base.workers import Worker, end_workers
 from fastai_memsafe.memory.measure.processes import LinuxProbe, MacProbe, Probe, Reading, make_probe
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 HOST = {"proc/meminfo": f"MemTotal: {64 * GB // KB} kB\nMemAvailable: {40 * GB // KB} kB\n"}
 V2 = HOST | {
     "proc/self/cgroup": "0::/pod/job\n",
@@ -165,7 +163,7 @@ def serve(source):
     return worker
 
 
-@pytest.mark.parametrize("probe_type", [Probe, pytest.param(LinuxProbe, marks=linux)])
+@pytest.mark.parametrize("probe_type", [Probe, pytest.param(LinuxProbe, marks=pytest.mark.linux)])
 def test_a_real_workers_memory_counts_but_not_what_it_shares(probe_type):
     def take_memory():
         kept = ballast(100)
@@ -178,7 +176,7 @@ def test_a_real_workers_memory_counts_but_not_what_it_shares(probe_type):
     assert 100 * MB < added < 140 * MB < before.main
 
 
-@linux
+@pytest.mark.linux
 def test_real_copying_and_queued_batches_are_seen():
     def touch(objects):
         yield 0
@@ -196,7 +194,7 @@ def test_real_copying_and_queued_batches_are_seen():
     assert after.queued - before.queued == 20 * MB
 
 
-@linux
+@pytest.mark.linux
 def test_the_workers_of_a_forked_job_are_seen():
     def job():
         worker = serve(lambda: map(len, repeat(ballast(100))))
@@ -217,7 +215,7 @@ def test_a_worker_that_was_not_forked_copies_nothing(tmp_path):
     assert probe.read() == Reading(900 * MB, workers=300 * MB)
 
 
-@linux
+@pytest.mark.linux
 def test_where_every_page_is_called_private_a_worker_counts_with_its_growth(monkeypatch):
     monkeypatch.setattr(psutil.Process, "memory_full_info", lambda p: SimpleNamespace(uss=p.memory_info().rss))
     probe, kept = Probe(os.getpid()), []
@@ -238,7 +236,7 @@ def test_macos_is_asked_for_the_footprint(monkeypatch):
     assert MacProbe(os.getpid()).read().main == 7
 
 
-@linux
+@pytest.mark.linux
 def test_mapped_files_do_not_count(tmp_path):
     (tmp_path / "data").write_bytes(ballast(64))
     probe = make_probe()
@@ -270,7 +268,7 @@ def pause_and_die(pipe):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-@linux
+@pytest.mark.linux
 def test_a_paused_worker_does_not_outlast_its_parent():
     near, far = multiprocessing.Pipe()
     parent = multiprocessing.get_context("fork").Process(target=pause_and_die, args=(far,))

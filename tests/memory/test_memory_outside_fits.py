@@ -23,7 +23,6 @@ from fastai_memsafe.memory.measure.monitor import free_memory
 from fastai_memsafe.memory.report_command import diagnose
 
 RELEASED_LOG = Path(__file__).parents[1] / "fixtures" / "guard_log_v1.csv"
-fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 
 
 class Leak(Callback):
@@ -57,7 +56,7 @@ def test_get_preds_is_warned_after_one_batch_that_its_result_will_not_fit(tmp_pa
     assert learn.iter == 0
 
 
-@fork
+@pytest.mark.linux
 def test_a_streamed_pass_sheds_workers_and_keeps_its_rows(tmp_path):
     learn = predictor(tmp_path, MemoryGuard(limit_with_room(300)), hook=WorkerBallast(100), workers=8)
     assert torch.equal(learn.get_preds_streamed()[0], predictor(tmp_path).get_preds()[0])
@@ -78,7 +77,7 @@ def test_the_runners_limit_stops_a_streamed_pass_which_then_carries_on(tmp_path)
     assert "learn.leak.kept" in diagnose(tmp_path)
 
 
-@fork
+@pytest.mark.linux
 def test_the_log_of_a_killed_job_gives_the_diagnosis(tmp_path):
     def job():
         torch.set_num_threads(1)

@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from functools import partial
 
@@ -19,7 +18,6 @@ from memory_learners import (
     WorkerBallast,
     assert_same_fit,
     ballast,
-    die,
     limit_with_room,
     make_learner,
     notes,
@@ -33,7 +31,7 @@ from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.measure.processes import make_probe
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and /proc")
+pytestmark = pytest.mark.linux  # needs fork, signals and /proc
 
 
 class Slow(Callback):
@@ -116,11 +114,11 @@ def test_garbage_from_before_the_fit_costs_no_workers(tmp_path):
     assert not notes(learn, "shed", "restart")
 
 
-@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGBUS, signal.SIGTERM])
-def test_a_lost_worker_is_survived(tmp_path, signum):
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGBUS", "SIGTERM"])
+def test_a_lost_worker_is_survived(tmp_path, name):
     def quietly():
         faulthandler.disable()
-        die(signum)
+        os.kill(os.getpid(), signal.Signals[name])
 
     hook = InWorker(50, quietly, tmp_path / "once")
     learn = fit_both(tmp_path, hook, 3, MemoryGuard(), skip={5, 33}, shuffle=False)

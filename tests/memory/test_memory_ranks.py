@@ -11,6 +11,8 @@ import pytest
 import torch
 from memory_learners import make_learner
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):

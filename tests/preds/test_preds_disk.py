@@ -97,6 +97,7 @@ def test_a_result_is_mapped_and_pickles_as_its_path(tmp_path):
 
 @pytest.mark.parametrize("at", [0, 1, -1])
 @pytest.mark.parametrize("make", [vision, tabular, text_classifier, language_model])
+@pytest.mark.posix
 def test_resuming_after_a_kill_gives_the_same_files(make, at, tmp_path):
     learn = make()
     numbers = list(range(len(learn.dls.valid)))
@@ -112,6 +113,7 @@ def test_resuming_after_a_kill_gives_the_same_files(make, at, tmp_path):
 
 @pytest.mark.parametrize("skip", [(), (3, 9)])
 @pytest.mark.parametrize("step", ["publish", "_finish_publishing"])
+@pytest.mark.posix
 def test_a_kill_while_finishing(step, skip, tmp_path):
     learn, options = points(), {"dl": points_dl(skip=skip), "on_skip": "drop"}
 
@@ -124,6 +126,7 @@ def test_a_kill_while_finishing(step, skip, tmp_path):
     assert files(tmp_path / "a") == files(tmp_path / "b")
 
 
+@pytest.mark.posix
 def test_after_a_restart_only_what_reached_the_disk_is_trusted(tmp_path, monkeypatch):
     learn = points()
     interrupt(learn, tmp_path, at=2)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import re
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from fastai_memsafe.preds.outputs.to_tensors import TopK
 from fastai_memsafe.preds.reducers import ConfusionCounts, TopLosses
 
 CEILING_MB = 64
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +59,7 @@ def peaks(folder):
     return {name: added_mb(work) for name, work in passes.items()}
 
 
-@needs_proc
+@pytest.mark.linux
 def test_memory_stays_under_the_ceiling(fresh, tmp_path):
     ours = fresh(peaks, tmp_path)
     assert ours.pop("stock") > 3 * CEILING_MB

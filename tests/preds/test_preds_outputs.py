@@ -37,8 +37,6 @@ from fastai_memsafe.preds.outputs.to_files import ToFiles
 from fastai_memsafe.preds.outputs.to_table import ToTable
 from fastai_memsafe.preds.reducers import ConfusionCounts
 
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks a process to kill it")
-
 
 def read(path):
     return pd.read_csv(path) if Path(path).suffix == ".csv" else pd.read_parquet(path)
@@ -170,7 +168,7 @@ def test_a_file_name_stays_in_the_folder_and_belongs_to_one_item(name, tmp_path)
     assert os.listdir(tmp_path) == [".out.memsafe"]
 
 
-@needs_fork
+@pytest.mark.posix
 @pytest.mark.parametrize("when", ["pass", "publish"])
 @pytest.mark.parametrize("kind", ["table", "files"])
 def test_a_killed_job_resumes(kind, when, tmp_path):

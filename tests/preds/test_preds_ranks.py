@@ -13,6 +13,8 @@ from preds_learners import Batches, assert_same, points, throw
 from fastai_memsafe.preds.outputs.load import load_preds
 from fastai_memsafe.preds.outputs.to_disk import ToDisk
 
+pytestmark = pytest.mark.posix
+
 
 def launch(scenario, world, folder):
     "Run `scenario` on `world` ranks, and return their exit codes."

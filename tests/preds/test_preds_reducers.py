@@ -102,6 +102,7 @@ def test_bad_arguments():
             make()
 
 
+@pytest.mark.linux
 def test_a_large_result_is_a_writable_mapped_file_that_leaves_no_trace(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     learn = points()

@@ -8,7 +8,6 @@ import os
 import shutil
 import signal
 import struct
-import sys
 import time
 from itertools import chain
 from pathlib import Path
@@ -27,7 +26,6 @@ from fastai_memsafe.text.store.work import parts, segments
 
 TEXTS = [" ".join(text.split()) for text in paragraphs(300)]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
 
 @pytest.fixture(autouse=True)
@@ -234,7 +232,7 @@ def test_many_shards_read_as_one(tmp_path):
         assert store.tokens.gather(starts, stops - starts).tolist() == expected.tolist()
 
 
-@needs_fork
+@pytest.mark.posix
 def test_a_kill_during_an_append_leaves_the_old_store_or_the_new(tmp_path):
     def append(path, key, docs):
         return TokenStore.from_ids(docs, path, ["a", "b", "c"], key=key, append=True)
@@ -312,7 +310,7 @@ def test_a_training_sample_spans_the_source(monkeypatch):
     assert 200 < len(sample) < 320 and sample == sorted(sample) and 4000 < np.median(sample) < 6000
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="gives pages back with madvise")
+@pytest.mark.linux  # gives pages back with madvise
 def test_one_huge_document_is_stored_in_flat_memory(tmp_path, monkeypatch):
     np.resize(np.arange(999, dtype=np.uint16), 30_000_000).tofile(tmp_path / "train.bin")
     ids, sizes, put = np.memmap(tmp_path / "train.bin", np.uint16, "r"), [], segments.SegmentWriter._put

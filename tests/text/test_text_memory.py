@@ -44,7 +44,7 @@ labels = np.arange(len(TokenStore(store))) % 3
 Path(store + ".json").write_text(json.dumps({job.__name__: added_mb(job) for job in (epoch, classifier, tokenize)}))
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.linux  # reads /proc
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ import text_on_ranks
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 
+pytestmark = pytest.mark.linux  # the name of the loopback interface
+
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):

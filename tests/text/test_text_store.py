@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import pickle
-import resource
 import signal
 import time
 from collections import Counter
@@ -29,7 +28,6 @@ from fastai_memsafe.text.tokenizers import vocab
 
 TEXTS = paragraphs(300)
 SPACY = SpacyTokenizer()
-FORK = multiprocessing.get_context("fork")
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +44,7 @@ def quick(texts, path, **options):
 
 
 def in_child(fn):
-    child = FORK.Process(target=fn)
+    child = multiprocessing.get_context("fork").Process(target=fn)
     child.start()
     child.join(60)
     child.kill()
@@ -215,6 +213,7 @@ class CountingTokenizer(BaseTokenizer):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.posix
 def test_a_killed_build_carries_on(tmp_path, workers):
     def dying():
         yield from TEXTS[:250]
@@ -231,6 +230,7 @@ def test_a_killed_build_carries_on(tmp_path, workers):
     assert store_bytes(resumed) == store_bytes(quick(TEXTS, tmp_path / "whole", tok=tok, key="v1"))
 
 
+@pytest.mark.posix
 def test_a_kill_before_any_rename_leaves_the_old_store_or_the_new(tmp_path):
     def killed_at(step, path):
         replace, steps = os.replace, iter(range(step))
@@ -257,7 +257,10 @@ def test_a_kill_before_any_rename_leaves_the_old_store_or_the_new(tmp_path):
     assert outcomes == sorted(outcomes) and outcomes.count(0) > 2 < outcomes.count(1)
 
 
+@pytest.mark.posix
 def test_a_full_disk_loses_nothing(tmp_path):
+    import resource
+
     def cramped():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
@@ -273,14 +276,16 @@ def test_a_full_disk_loses_nothing(tmp_path):
     assert 100 < tok.n_texts < 150 and resumed.id == quick(texts, tmp_path / "whole", tok=tok).id
 
 
+@pytest.mark.posix
 def test_processes_that_want_the_same_store_build_it_once(tmp_path):
     def slow():
         (tmp_path / f"read by {os.getpid()}").touch()
         time.sleep(0.5)
         yield from TEXTS
 
-    children = [FORK.Process(target=lambda: quick(slow(), tmp_path / "store", key="v1")) for _ in range(3)]
-    for step in (FORK.Process.start, FORK.Process.join):
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=lambda: quick(slow(), tmp_path / "store", key="v1")) for _ in range(3)]
+    for step in (fork.Process.start, fork.Process.join):
         list(map(step, children))
     assert [child.exitcode for child in children] == [0] * 3 and len(list(tmp_path.glob("read by *"))) == 1
     assert TokenStore(tmp_path / "store").id == quick(TEXTS, tmp_path / "alone").id

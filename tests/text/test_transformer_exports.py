@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from transformer_samples import END, WORDS, bert, bert_tokenizer, gpt, gpt_tokenizer
 
 EXPORTS = Path(__file__).parents[1] / "fixtures" / "transformer_exports_v1"
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="the exports hold a PosixPath")
 
 
 def load(task, hf_model):
@@ -24,7 +23,7 @@ def load(task, hf_model):
     return learn
 
 
-@posix_only
+@pytest.mark.posix  # the export holds a PosixPath
 def test_a_causal_model():
     tok, model = gpt_tokenizer(), gpt()
     whole = model.generate(**tok("w1 w2", return_tensors="pt"), max_new_tokens=5, pad_token_id=END)[0]
@@ -33,14 +32,14 @@ def test_a_causal_model():
     assert learn.dls.test_dl(["w1 w2"]).one_batch()[1][0, :3].tolist() == [WORDS.index("w2"), END, -100]
 
 
-@posix_only
+@pytest.mark.posix  # the export holds a PosixPath
 def test_a_masked_model():
     model = bert()
     best = model(**bert_tokenizer()("w1 [MASK] w3", return_tensors="pt")).logits[0, 2].argmax()
     assert load("masked", model).predict("w1 [MASK] w3") == f"w1 {WORDS[best]} w3"
 
 
-@posix_only
+@pytest.mark.posix  # the export holds a PosixPath
 def test_a_classifier():
     model, text = bert("ForSequenceClassification"), " ".join(WORDS[10:40])
     logits = model(**bert_tokenizer()(text, truncation=True, max_length=16, return_tensors="pt")).logits[0]
@@ -49,7 +48,7 @@ def test_a_classifier():
     assert_close(probabilities.as_subclass(torch.Tensor), logits.softmax(0))
 
 
-@posix_only
+@pytest.mark.posix  # the export holds a PosixPath
 def test_an_embedder():
     model = bert("Model")
     states = model(**bert_tokenizer()("w1 w2", return_tensors="pt")).last_hidden_state[0]

@@ -10,7 +10,7 @@ import torch
 from fastai.text.all import Callback, F1Score, Perplexity, accuracy
 from transformer_samples import learner, loaders
 
-pytestmark = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="The ranks are forked.")
+pytestmark = pytest.mark.posix
 TASKS = ["causal", "masked", "classify"]
 
 
