@@ -4456,6 +4456,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                      'fastai_memsafe/text/tokenizers/libraries.py'),
                                                           'fastai_memsafe.text.tokenizers.libraries.LibraryRoute.agrees': ( 'api/text/tokenizers/libraries.html#libraryroute.agrees',
                                                                                                                             'fastai_memsafe/text/tokenizers/libraries.py'),
+                                                          'fastai_memsafe.text.tokenizers.libraries._finder': ( 'api/text/tokenizers/libraries.html#_finder',
+                                                                                                                'fastai_memsafe/text/tokenizers/libraries.py'),
                                                           'fastai_memsafe.text.tokenizers.libraries._has': ( 'api/text/tokenizers/libraries.html#_has',
                                                                                                              'fastai_memsafe/text/tokenizers/libraries.py'),
                                                           'fastai_memsafe.text.tokenizers.libraries._is_byte_level_bpe': ( 'api/text/tokenizers/libraries.html#_is_byte_level_bpe',

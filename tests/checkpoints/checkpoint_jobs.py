@@ -9,6 +9,7 @@ import socket
 import time
 import traceback
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 
 import fastai.distributed  # noqa: F401
 import numpy as np
@@ -62,9 +63,13 @@ def noise(item):
     return x + random.random() + np.random.rand() + torch.rand(1), y
 
 
+# From a file, since the last bits of `torch.randn` differ between systems, and a fixture holds their digest.
+INPUTS = Path(__file__).parents[1] / "fixtures" / "checkpoints_v1_inputs.npy"
+
+
 def toy(path, *cbs, seed=0, workers=0, bs=8, after_item=None, width=8, loader=fa.DataLoader, **options):
     "A learner with 6 training batches, dropout and batch norm."
-    x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+    x = torch.from_numpy(np.load(INPUTS))
     rows = list(zip(x, x.argmax(1), strict=True))
     fa.set_seed(seed)
     settings = {"batch_size": bs, "num_workers": workers} | ({"after_item": after_item} if after_item else {})

@@ -164,6 +164,7 @@ def serve(source):
 
 
 @pytest.mark.parametrize("probe_type", [Probe, pytest.param(LinuxProbe, marks=pytest.mark.linux)])
+@pytest.mark.posix
 def test_a_real_workers_memory_counts_but_not_what_it_shares(probe_type):
     def take_memory():
         kept = ballast(100)
@@ -282,3 +283,11 @@ def test_a_paused_worker_does_not_outlast_its_parent():
         if status(worker) != psutil.STATUS_ZOMBIE:
             worker.kill()
         parent.join()
+
+
+def test_a_process_whose_pages_cannot_be_listed_counts_by_its_resident_size(monkeypatch):
+    def refuse(process):
+        raise OSError(87, "Invalid parameter")
+
+    monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
+    assert Probe(os.getpid())._added_by(psutil.Process()) == pytest.approx(psutil.Process().memory_info().rss, 0.1)

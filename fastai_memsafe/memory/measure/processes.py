@@ -84,7 +84,7 @@ class Probe:
         rss = child.memory_info().rss
         try:
             private = child.memory_full_info().uss
-        except psutil.AccessDenied:
+        except (psutil.AccessDenied, OSError):  # Windows may refuse to list another process's pages
             return rss
         if private < 0.99 * rss or sys.platform != "linux":  # a real kernel shares at least the libraries
             return private

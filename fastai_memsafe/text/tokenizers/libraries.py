@@ -14,8 +14,8 @@ import sys
 import tempfile
 import threading
 import unicodedata
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +91,7 @@ def _load_tokie(definition: str) -> _Encode:
         file = Path(folder, "tokenizer.json")
         file.write_bytes(definition.encode())
         tokenizer = tokie.Tokenizer.from_json(str(file))
-    return lambda text: np.asarray(array("I", tokenizer.encode(text, add_special_tokens=False).ids))
+    return lambda text: tokenizer.encode_batch_flat([text], add_special_tokens=False)[0]
 
 
 LOADERS = {"gigatoken": _load_gigatoken, "tokie": _load_tokie}
@@ -108,6 +108,13 @@ MAX_GROWTH = 64 * MB
 SAMPLE_SIZE = 2000  # Characters compared in each megabyte
 OPT_OUT = "FASTAI_MEMSAFE_PLAIN_TOKENIZER"
 _SAME, _UNTRIED, _DIFFERENT = range(3)
+
+
+def _finder(strings: Iterable[str]) -> Callable[[str], bool]:
+    "Tells whether a text has any of `strings`. `in` finds a first character many times faster than a pattern does."
+    groups = groupby(sorted(filter(None, strings)), key=lambda string: string[0])
+    patterns = [(first, re.compile("|".join(map(re.escape, group)))) for first, group in groups]
+    return lambda text: any(first in text and pattern.search(text) for first, pattern in patterns)
 
 
 class LibraryRoute:
@@ -129,7 +136,7 @@ class LibraryRoute:
         self._try_characters(np.arange(128))
         added = [token.content for token in backend.get_added_tokens_decoder().values()]
         avoided = [*added, *map(chr, np.flatnonzero(self.verdicts == _DIFFERENT))]
-        self.avoided = re.compile("|".join(map(re.escape, avoided)) or "(?!)")
+        self.has_avoided = _finder(avoided)
 
     def __call__(self, texts: Sequence[str]) -> Encoded:
         texts = list(map(self.rule, texts))
@@ -146,9 +153,7 @@ class LibraryRoute:
 
     def agrees(self, text: str) -> bool:
         "Whether this route gives the tokenizer's own ids for `text`."
-        return [*self.before.tolist(), *self._encode(text).tolist(), *self.after.tolist()] == self.backend.encode(
-            text
-        ).ids
+        return np.concatenate([self.before, self._encode(text), self.after]).tolist() == self.backend.encode(text).ids
 
     def _load(self) -> None:
         vars(self).pop("library", None)  # so that the old one is freed first
@@ -156,7 +161,7 @@ class LibraryRoute:
         self.growth = 0
 
     def _encode(self, text: str) -> np.ndarray:
-        if self.avoided.search(text) or not (text.isascii() or self._has_safe_characters(text)):
+        if self.has_avoided(text) or not (text.isascii() or self._has_safe_characters(text)):
             return np.array(self.backend.encode(text, add_special_tokens=False).ids, np.uint32)
         return self.library(text)
 
