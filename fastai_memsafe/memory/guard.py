@@ -78,6 +78,8 @@ class MemoryGuard(StopsFits):
     ) -> None:
         size = None if limit is None else parse_size(limit)
         self.options = Options(size, min_workers, max_workers, adapt, stall_after)
+        if not isinstance(log, str | os.PathLike | None):
+            raise TypeError(f"`log` is the name of a CSV file, such as 'memory.csv', not {log!r}.")
         self.log_file = None if log is None else os.fspath(log)
         _check_options(self.options)
         self._forget()

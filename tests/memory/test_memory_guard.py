@@ -241,3 +241,8 @@ def test_the_plot_shows_the_history(tmp_path):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         MemoryGuard(**options)
+
+
+def test_a_log_needs_a_name():
+    with pytest.raises(TypeError, match="name of a CSV file"):
+        MemoryGuard(log=True)

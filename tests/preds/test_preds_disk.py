@@ -1,11 +1,13 @@
 """`ToDisk` loses nothing: not to a kill, a full disk, a narrow type or another result."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import pickle
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -220,14 +222,13 @@ def test_an_earlier_result_stays_until_the_new_one_is_complete(tmp_path):
     interrupt(learn, tmp_path)
     assert files(tmp_path) == before and len(load_preds(tmp_path).losses) == 23
     assert resume(learn, tmp_path) == [2, 3, 4, 5]
-    assert {*os.listdir(tmp_path)} - {".memsafe-lock"} == {
-        "notes.txt",
-        "manifest.json",
-        "idxs.npy",
-        "preds.npy",
-        "targs.npy",
-    }
     assert_same((old.preds, load_preds(tmp_path).preds), (learn.get_preds(0)[0], learn.get_preds()[0]))
+    if sys.platform == "win32":  # where mapped files stay until a result is written without them
+        del old
+        gc.collect()
+        learn.get_preds_streamed(reducer=ToDisk(tmp_path))
+    left = {*os.listdir(tmp_path)} - {".memsafe-lock"}
+    assert left == {"notes.txt", "manifest.json", "idxs.npy", "preds.npy", "targs.npy"}
 
 
 @pytest.mark.parametrize("name", ["preds.npy", "idxs.npy", "preds.values.npy", "manifest.json"])
