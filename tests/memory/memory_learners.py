@@ -117,7 +117,7 @@ def die():
 def write_tree(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
+        (root / name).write_text(text, newline="\n")
     return root
 
 

@@ -143,6 +143,7 @@ def process(pid, anonymous, pss, children=""):
     return {f"{pid}/status": text, f"{pid}/smaps_rollup": text, f"{pid}/task/{pid}/children": children}
 
 
+@pytest.mark.posix
 def test_a_reading_tells_copied_allocated_and_queued_memory_apart(tmp_path):
     probe = LinuxProbe(1, write_tree(tmp_path, process(1, 900, 300, "2 3 4") | process(2, 900, 300)))
     write_tree(tmp_path, process(3, 900, 300))  # and number 4 has ended

@@ -195,7 +195,7 @@ def test_own_datablock_with_dl_type(folder, tmp_path):
 def test_plain_dataloaders_of_a_store_predict(tmp_path):
     store = TokenStore.from_texts(paragraphs(30), tmp_path / "store")
     lm_learner(DataLoaders(LazyLMDataLoader(store, bs=2), LazyLMDataLoader(store, bs=2), path=tmp_path)).export()
-    assert load_learner(tmp_path / "export.pkl").predict("The class", 2).startswith("The class")
+    assert load_learner(tmp_path / "export.pkl").predict("The of", 2).startswith("The of")
 
 
 def test_every_kind_of_test_set_gives_the_validation_batches(folder, tmp_path):
