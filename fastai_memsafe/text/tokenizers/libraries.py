@@ -90,7 +90,7 @@ def _load_tokie(definition: str) -> _Encode:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "tokenizer.json")
         file.write_bytes(definition.encode())
-        tokenizer = tokie.Tokenizer.from_json(str(file))
+        tokenizer: Any = tokie.Tokenizer.from_json(str(file))  # its type stubs lack `encode_batch_flat`
     return lambda text: tokenizer.encode_batch_flat([text], add_special_tokens=False)[0]
 
 
