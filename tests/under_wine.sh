@@ -22,7 +22,8 @@ if [ ! "$home/installed" -nt settings.ini ]; then
 fi
 
 # Wine's own C runtime lacks functions that NumPy calls, and OpenMP fails when it asks Wine about the cores.
-export WINEDLLOVERRIDES=ucrtbase=n,b KMP_AFFINITY=disabled OMP_NUM_THREADS=1
+# Without Wine's debugger a crash ends its process, which would otherwise wait for ever.
+export WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" KMP_AFFINITY=disabled OMP_NUM_THREADS=1
 export WINEPREFIX=$home/wine WINEDEBUG=-all PYTHONUTF8=1 PYTHONPATH=Z:$PWD
 unset PYTHONDONTWRITEBYTECODE  # without cached bytecode, each new process takes a minute
 # Through pipes, since Python for Windows cannot use this terminal.
