@@ -21,9 +21,9 @@ if [ ! "$home/installed" -nt settings.ini ]; then
     touch "$home/installed"
 fi
 
-# Wine's own C runtime lacks functions that NumPy calls, and OpenMP fails when it asks Wine about the cores.
-# Without Wine's debugger a crash ends its process, which would otherwise wait for ever.
-export WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d" KMP_AFFINITY=disabled OMP_NUM_THREADS=1
+# Wine's own C runtime lacks functions that NumPy calls, and its C++ runtime corrupts the heap when torch raises.
+export WINEDLLOVERRIDES=ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b
+export KMP_AFFINITY=disabled OMP_NUM_THREADS=1  # OpenMP fails when it asks Wine about the cores
 export WINEPREFIX=$home/wine WINEDEBUG=-all PYTHONUTF8=1 PYTHONPATH=Z:$PWD
 unset PYTHONDONTWRITEBYTECODE  # without cached bytecode, each new process takes a minute
 # Through pipes, since Python for Windows cannot use this terminal.
