@@ -17,7 +17,7 @@ import psutil
 import torch
 from fastai.basics import Callback, CancelFitException, CrossEntropyLossFlat, DataLoader, DataLoaders, Learner
 from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections, verdict
-from text_data import random_store
+from text_data import random_store, warm
 from torch import nn
 from torchvision.models import resnet18
 
@@ -88,7 +88,7 @@ class _FirstBatch(Callback):
 
 def _fit_large(folder: str, size: tuple[int, int]) -> tuple[float, float]:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    store = random_store(*size)
+    store = warm(random_store(*size))
     began = time.perf_counter()
     dls = LazyTextDataLoaders.from_store(store, valid_pct=0.01, seed=1, bs=64, seq_len=72, device="cpu")
     learn = _learner(dls, nn.Embedding(len(store.vocab), 2), folder, Checkpoints(), _FirstBatch())

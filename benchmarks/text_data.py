@@ -36,6 +36,14 @@ def random_store(n_docs: int, mean_len: int) -> "TokenStore":
         return TokenStore.from_ids(_random_docs(n_docs, mean_len), DATA / f"ids-{n_docs}x{mean_len}", VOCAB, key="v1")
 
 
+def warm(store: "TokenStore") -> "TokenStore":
+    for path in store.path.glob("*.npy"):
+        with path.open("rb") as file:
+            while file.read(2**20):
+                pass
+    return store
+
+
 def text_folder(copies: int) -> Path:
     """Python's own library as a folder of texts, `copies` times over.
 

@@ -21,7 +21,7 @@ from fastai_memsafe.text.sources.documents import Columns
 from fastai_memsafe.text.sources.kinds import FileSource
 from fastai_memsafe.text.sources.locations import zstd
 
-N_TAGGED = (50_000, 300_000)
+N_TAGGED = (100_000, 1_100_000)
 N_TEXTS = 20_000
 N_LONG_ROWS = 100
 
@@ -30,14 +30,11 @@ def _count_rows(file: Path) -> int:
     return sum(1 for _ in FileSource(file, Columns("text"), TextReader(), CsvOptions(), None).documents(0))
 
 
-def _open_stores(stores: list[Path]) -> list[tuple[float, float]]:
-    LazyTextDataLoaders.from_store(stores[0], label_delim=" ")  # the first call also pays for imports
-    costs = []
-    for store in stores:
-        with Meter() as meter:
-            LazyTextDataLoaders.from_store(store, label_delim=" ")
-        costs.append((meter.added_mb * MB, meter.seconds))
-    return costs
+def _open_store(store: Path, tiny: Path) -> tuple[float, float]:
+    LazyTextDataLoaders.from_store(tiny, label_delim=" ")  # the first call also pays for imports
+    with Meter() as meter:
+        LazyTextDataLoaders.from_store(store, label_delim=" ")
+    return meter.added_mb * MB, meter.seconds
 
 
 def labels() -> None:
@@ -45,13 +42,14 @@ def labels() -> None:
     rng = random.Random(0)
     tags = [f"t{i}" for i in range(200)]
     with tempfile.TemporaryDirectory() as folder:
-        stores = [Path(folder, str(n)) for n in N_TAGGED]
-        for n, store in zip(N_TAGGED, stores, strict=True):
+        sizes = (500, *N_TAGGED)
+        stores = [Path(folder, str(n)) for n in sizes]
+        for n, store in zip(sizes, stores, strict=True):
             rows = (f"a b c,{' '.join(rng.sample(tags, 4))}\n" for _ in range(n))
             Path(folder, "labels.csv").write_text("text,tags\n" + "".join(rows))
             with redirect_stdout(None):
                 LazyTextDataLoaders.from_csv(folder, label_delim=" ", tok_tfm=BaseTokenizer(), rules=[], store=store)
-        small, large = run_fresh(_open_stores, stores).value
+        small, large = (run_fresh(_open_store, store, stores[0]).value for store in stores[1:])
     n_bytes, seconds = ((b - a) / (N_TAGGED[1] - N_TAGGED[0]) for a, b in zip(small, large, strict=True))
     publish(
         "several-labels",

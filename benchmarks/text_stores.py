@@ -137,15 +137,24 @@ def _on_cluster(folder: Path, n_workers: int) -> tuple[float, float]:
         cluster.join()
 
 
+def _without_cluster(folder: Path, n_workers: int) -> float:
+    with redirect_stdout(None):
+        return build(f"{folder}/texts/*.jsonl", folder / f"local-{n_workers}", SpacyTokenizer(), n_workers=n_workers)
+
+
 def dask() -> None:
     with scratch() as folder:
         write_corpus(folder / "first", range(4), 0.5)
         write_corpus(folder / "texts", range(8), DASK_MB / 8)
         one, two = (run_fresh(_on_cluster, folder, n_workers).value for n_workers in (1, 2))
+        local = [run_fresh(_without_cluster, folder, n_workers).value for n_workers in (1, 2)]
     met = verdict(one[0] >= 1.7 * two[0] and two[1] < 0.1)
     rows = [
-        [n_workers, f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}", note]
+        [f"{n_workers} of Dask's", f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}", note]
         for n_workers, (seconds, share), note in ((1, one, ""), (2, two, met))
+    ]
+    rows += [
+        [f"{n} local", f"{seconds:.1f} s", f"{local[0] / seconds:.2f}", "", ""] for n, seconds in enumerate(local, 1)
     ]
     publish("store-dask", ["Workers", f"{DASK_MB} MB", "Speed-up", "Caller's share of a core", "1.7, under 10%"], rows)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import MB, Meter, publish, run_fresh, run_sections, verdict
-from text_data import DATA, VOCAB, random_store
+from harness import Meter, publish, run_fresh, run_sections, verdict
+from text_data import DATA, VOCAB, random_store, warm
 
 from fastai_memsafe.text.store.token_store import TokenStore
 from fastai_memsafe.text.transformer.loaders import LazyTransformerDataLoaders
@@ -88,14 +88,6 @@ PEERS: list[tuple[str, Callable, str, float]] = [
     ("causal", nano_gpt, "nanoGPT's memmap loop", 1),
     ("masked", hugging_face, "datasets with `DataCollatorForLanguageModeling`", 5),
 ]
-
-
-def warm(store: TokenStore) -> TokenStore:
-    for path in store.path.glob("*.npy"):
-        with path.open("rb") as file:
-            while file.read(MB):
-                pass
-    return store
 
 
 def rates() -> dict[tuple[str, str], float]:

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import sys
@@ -23,6 +24,20 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Linux")
     if item.get_closest_marker("posix") and sys.platform == "win32":
         pytest.skip("needs fork, signals or POSIX paths")
+
+
+if sys.platform == "linux":
+    multiprocessing.set_forkserver_preload(["fastai_memsafe.all"])  # Python 3.14's workers then start at once
+
+
+@pytest.fixture(autouse=True)
+def _fork_where_marked(request):
+    "Marked tests give closures and patches to their workers. The others keep the system's start method."
+    default = multiprocessing.get_start_method()
+    if request.node.get_closest_marker("posix") or request.node.get_closest_marker("linux"):
+        multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(default, force=True)
 
 
 @pytest.fixture(autouse=True)

@@ -87,6 +87,7 @@ def test_an_epoch_carries_on_from_its_state_at_the_start_middle_and_end(name):
         assert taken + [str(batch.data) for batch in begin(Cursor(**first.state_dict()))] == expected
 
 
+@pytest.mark.posix
 def test_restarted_workers_do_not_repeat_their_random_numbers():
     epoch, noise = Epoch(plan_for(DataLoader(range(8), bs=1, after_item=lambda _: torch.rand(1)))), set()
     for _ in range(4):
@@ -149,6 +150,7 @@ def compute(seconds):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("bs, work, seconds", [(30, time.sleep, 0.06), (1, compute, 1.2)])
+@pytest.mark.posix
 def test_a_slow_worker_that_gets_on_or_computes_is_left_alone(bs, work, seconds):
     dl = DataLoader(list(range(bs)), bs=bs, num_workers=1, after_item=lambda i: work(seconds) or i)
     assert [batch.data.tolist() for batch in Epoch(plan_for(dl), stall_after=0.8)] == [list(range(bs))]

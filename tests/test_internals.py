@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
@@ -13,6 +14,7 @@ from fastai.torch_core import TensorBase
 from fastai_memsafe.base import internals
 
 
+@pytest.mark.posix
 def test_worker_settings_take_effect():
     dl = DataLoader(range(4), bs=2, after_item=lambda _: torch.utils.data.get_worker_info().num_workers)
     settings = internals.worker_settings(dl)
@@ -29,6 +31,7 @@ def test_declare_worker_shows_in_get_worker_info(monkeypatch):
     assert (info.id, info.num_workers, info.seed, info.dataset.d) == (1, 3, 7, dl)
 
 
+@pytest.mark.posix
 def test_seed_torch_worker_seeds_as_torch_does():
     def draws(_):
         return torch.utils.data.get_worker_info().seed, [random.random(), np.random.rand(), torch.rand(1).item()]

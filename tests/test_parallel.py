@@ -58,6 +58,8 @@ def test_ctrl_c_twice_ends_a_build_with_no_orphan_and_it_carries_on(tmp_path):
     while len(workers := psutil.Process(job.pid).children()) < 2 or not (tmp_path / "store").exists():
         assert job.poll() is None
         time.sleep(0.02)
+    while min(worker.cpu_times().user for worker in workers) < 0.03:  # Python drops a Ctrl-C that comes as it forks
+        time.sleep(0.01)
     for _ in range(2):
         os.killpg(job.pid, signal.SIGINT)
         time.sleep(0.01)
@@ -94,7 +96,8 @@ def test_the_workers_follow_the_containers_cores_and_memory(tmp_path, monkeypatc
     monkeypatch.setattr(defaults, "cpus", 96)
     monkeypatch.setattr(parallel, "Machine", lambda: limits.Machine(tmp_path))
     monkeypatch.setattr(parallel, "start_method", lambda: "fork")
-    assert default_workers() == expected
+    if sys.platform != "win32":
+        assert default_workers() == expected
     monkeypatch.setattr(sys, "platform", "win32")
     assert default_workers() == min(expected, 61)
 

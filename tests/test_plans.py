@@ -1,8 +1,14 @@
 """Plans against stock fastai's own iteration."""
 
+import tracemalloc
+
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from fastai.callback.data import WeightedDL
 from fastai.data.load import DataLoader, SkipItemException
+from fastai.tabular.core import TabularPandas
 from fastai.torch_core import set_seed
 from fastcore.basics import Inf
 from hypothesis import given, settings
@@ -13,6 +19,7 @@ from fastai_memsafe.base.ranks import Share
 from fastai_memsafe.loading.adapters import adapt, plan_for
 from fastai_memsafe.loading.epoch import Epoch
 from fastai_memsafe.loading.plan import Assignment
+from fastai_memsafe.memory.packing import pack_items
 
 
 def loader(n, skip=(), **options):
@@ -49,7 +56,7 @@ def test_an_assignment_gives_a_stock_workers_batches_from_any_point(n, bs, worke
             assert as_lists(batch.data for batch, _ in plan.read_full(rest)) == expected[done:]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.posix)])
 def test_reading_leaves_a_batch_short_and_names_what_was_skipped(workers):
     dl = loader(6, {1, 2, 3}, bs=2)
     worker_settings(dl).num_workers = workers
@@ -70,6 +77,23 @@ def test_reading_leaves_a_batch_short_and_names_what_was_skipped(workers):
 def test_a_loaders_own_order_is_kept_whole(dataset, idxs):
     dl = DataLoader(dataset, bs=2, get_idxs=lambda: idxs)
     assert as_lists(batch.data for batch in Epoch(plan_for(dl))) == as_lists(dl)
+
+
+@pytest.mark.parametrize("kind", ["plain", "weighted", "tabular", "packed"])
+def test_items_in_order_are_planned_without_a_list_of_them(kind):
+    n = 200_000
+    dl = {
+        "plain": lambda: DataLoader(range(n), bs=64),
+        "weighted": lambda: WeightedDL(range(n), bs=64),
+        "tabular": lambda: TabularPandas(pd.DataFrame({"x": np.zeros(n)}), cont_names="x").dataloaders().train,
+        "packed": lambda: DataLoader(list(range(n)), bs=64),
+    }[kind]().new(shuffle=False)
+    dl = pack_items(dl) if kind == "packed" else dl
+    tracemalloc.start()
+    order = plan_for(dl).order
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert order.tolist() == type(dl).get_idxs(dl) and peak < 20 * n
 
 
 def test_an_endless_order_ends_with_the_dataset():

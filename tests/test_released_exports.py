@@ -14,12 +14,14 @@ def first_logits(learn):
     return learn.model(torch.tensor([[1, 2, 3]]))[0][0, -1, :3].tolist()
 
 
+@pytest.mark.posix
 def test_a_language_model_with_a_guard():
     learn = load_learner(EXPORTS / "language_model.pkl")
     assert learn.predict("A dull", 4, temperature=0.05) == "a dull film , and a"
     assert learn.memory_guard.options.limit == 64 * 1024**3 and learn.memory_guard.history.empty
 
 
+@pytest.mark.posix
 def test_a_classifier_with_a_torchmetric():
     learn = load_learner(EXPORTS / "classifier.pkl")
     texts = ["A dull film .", "A fine film ."]

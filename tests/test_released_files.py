@@ -22,6 +22,7 @@ def in_fixtures(monkeypatch):
     monkeypatch.chdir(FIXTURES)  # the pickles name their stores by relative paths
 
 
+@pytest.mark.posix
 def test_saved_loaders_give_the_same_batches(in_fixtures):
     loaders = torch.load("saved_v1/loaders.pt", weights_only=False)
     expected = json.loads(Path("saved_v1/batches.json").read_text())

@@ -65,19 +65,22 @@ _LOADED_ITEMS = 4
 
 def items_digest(
     plan: Plan,
-    stat: bool = False,  # Whether each file's size and time of change count
-    load: bool = True,  # Whether the first few items count as they are loaded
+    first_release: bool = False,  # As it was then: with each file's size and time of change, and the first few items
 ) -> str:
     "A hash of the items of `plan`. Those of an iterable are compared as they are read instead."
     dl = plan.dl
     if not plan.seekable:
         return "stream"
     if not isinstance(dl, DataLoader):
-        return digest([plan.n_rows, len(dl), dl.batch_size, holdings(dl.dataset), load and _first_items(dl)], stat)
+        return _with_items([plan.n_rows, len(dl), dl.batch_size], dl, first_release)
     batching = [dl.n, dl.bs, plan.windows, list(map(_tidy_name, _transforms(dl)))]
-    if isinstance(dl, PlannedLoader) and (identity := dl.identity) is not None:
-        return digest([batching, identity])
-    return digest([batching, plan.order, holdings(dl.dataset), load and _first_items(dl)], stat)
+    if isinstance(dl, PlannedLoader) and dl.identity is not None:
+        return digest([batching, dl.first_release_identity if first_release else dl.identity])
+    return _with_items([batching, plan.order], dl, first_release)
+
+
+def _with_items(parts: list, dl: Any, first_release: bool) -> str:
+    return digest([*parts, holdings(dl.dataset), first_release and _first_items(dl)], stat=first_release)
 
 
 def holdings(dataset: Any) -> Any:

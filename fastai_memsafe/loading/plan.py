@@ -133,6 +133,11 @@ class PlannedLoader:
         "Equal only for loaders of the same items; `None` if that cannot be told without loading them."
         return None
 
+    @property
+    def first_release_identity(self) -> object:
+        "`identity` as the first release worked it out, which its unfinished predictions hold."
+        return self.identity
+
     def unshared(self) -> Self:
         "The loader of all ranks' items, if this is one rank's part of it."
         return self

@@ -23,6 +23,7 @@ from fastai.data.load import DataLoader
 from fastcore.foundation import L
 
 from ..base.sizes import KB
+from ..loading.indexed import counts_up
 from ..loading.plan import PlannedLoader
 from .measure.monitor import free_memory
 from .packed_items import Buffer, PackedColumn, PackedList, is_immutable, is_row_value
@@ -109,6 +110,8 @@ def _pack_loader(dl: Any) -> None:
 # %% ../../nbs/api/memory/packing.ipynb #8b1acaf1
 def get_idxs(dl: DataLoader) -> Any:
     "The order that `dl`'s class gives, as an array."
+    if counts_up(dl):
+        return array("q", range(dl.n))
     idxs = type(dl).get_idxs(dl)
     with suppress(TypeError):
         return array("q", idxs) if isinstance(idxs, list) else idxs

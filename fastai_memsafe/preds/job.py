@@ -64,7 +64,7 @@ class Job:
         loop, loss_func = self.loop, self.loop.learn.loss_func
         identity = {
             "weights": weights_digest(loop.learn.model),
-            "items": items_digest(self.plan, load=False),
+            "items": items_digest(self.plan),
             "transforms": transforms_fingerprint(self.plan.dl),
             "activation or loss settings": fingerprint([loop.layer, loop.act, loss_func, self.settings], strict=False),
         }

@@ -22,7 +22,7 @@ from .sampling.corpus import corpus_of, framing_for
 from .sampling.lengths import document_at
 from .sampling.mixing import MixedCorpus, Mixture, Weighted
 from .sampling.shuffle import Permutation
-from .sampling.stream import Corpus, Stream
+from .sampling.stream import Corpus, Head, Stream
 from .sampling.windows import WindowPlan
 from .store.json_column import blocks
 
@@ -74,7 +74,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
 
     def _mixed_stream(self, weighted: Weighted) -> Stream:
         "Every epoch has the same number of batches, so one whose documents happen to be short draws some more."
-        counts, needed = weighted.counts(), self.corpus.in_order.n_tokens
+        counts, needed = weighted.counts(), self.corpus.n_tokens
         mixture = Mixture(weighted.bounds, counts, self.seed, self.epoch)
         while (stream := self._shuffled(MixedCorpus(self.corpus, mixture))).n_tokens < needed:
             counts = np.ceil(counts * min(1.001 * needed / max(stream.n_tokens, 1), 2)).astype(np.int64)
@@ -98,7 +98,8 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
         if not 0 <= batch < self.n_batches:
             self._check_size()
             raise IndexError(f"There is no window {window or 0} in a loader of {self.n:,}.")
-        plan = WindowPlan(self, self.corpus.in_order, self._layout, np.array([row]))
+        corpus = self.corpus if window else Head(self.corpus, self.seq_len + 1)  # fastai tries it on a new loader
+        plan = WindowPlan(self, corpus.in_order, self._layout, np.array([row]))
         x, y = next(plan.read(range(batch, batch + 1))).data
         return x[0], y[0]
 
@@ -121,7 +122,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
     @property
     def bl(self) -> int:
         "The tokens in a row. The very last token is only ever a target."
-        return max(self.corpus.in_order.n_tokens - 1, 0) // self.bs
+        return max(self.corpus.n_tokens - 1, 0) // self.bs
 
     @property
     def n_batches(self) -> int:
@@ -147,7 +148,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
     def _check_size(self) -> None:
         if len(self.corpus) and not self.bl:
             raise ValueError(
-                f"These {len(self.corpus):,} documents have {self.corpus.in_order.n_tokens:,} tokens, but one batch of "
+                f"These {len(self.corpus):,} documents have {self.corpus.n_tokens:,} tokens, but one batch of "
                 f"bs={self.bs} needs at least {self.bs + 1}. Use a smaller bs or more text."
             )
 

@@ -160,6 +160,13 @@ class LazyLoader(TfmdDL, PlannedLoader):
         "Equal only for loaders of the same stored items; `None` if they are not from a store."
         return self.dataset.identity() if isinstance(self.dataset, TextDataset) else None
 
+    @property
+    def first_release_identity(self) -> Any:
+        identity = self.identity
+        if isinstance(self.dataset, StoredDataset):
+            identity[1] = self.dataset.selection.scan_digest
+        return identity
+
     def __getstate__(self) -> dict[str, Any]:
         # An export has no documents. It leaves out the corpus too, so that it depends on few of our classes.
         return self.__dict__ if len(self.dataset) else {**self.__dict__, "corpus": None}

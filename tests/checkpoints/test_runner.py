@@ -79,7 +79,8 @@ def test_only_a_job_that_ran_out_of_memory_and_made_progress_starts_again(
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])
 def test_a_signal_to_the_runner_reaches_the_job_and_is_never_retried(tmp_path, name, status):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
-    watcher = start(tmp_path, ATTEMPT + "make_progress(); print(flush=True); time.sleep(500)")
+    # In short sleeps, since Python does not wake for a signal that comes just as it falls asleep.
+    watcher = start(tmp_path, ATTEMPT + "make_progress(); print(flush=True)\nfor _ in range(5000): time.sleep(0.1)")
     signal.signal(signal.SIGINT, handler)
     assert watcher.stdout.readline() + watcher.stdout.readline() == "attempt\n\n"
     os.kill(watcher.pid, signal.SIGUSR1)

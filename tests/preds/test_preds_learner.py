@@ -1,6 +1,7 @@
 """A streamed pass hands the learner back as it found it, however the pass ends."""
 
 import gc
+import multiprocessing
 import weakref
 from copy import deepcopy
 
@@ -35,7 +36,7 @@ def state_of(learn):
         "locked": learn.lock.locked(),
         "reduction": learn.loss_func.reduction,
         "grad": torch.is_grad_enabled(),
-        "children": psutil.Process().children(),
+        "children": set(multiprocessing.active_children()),
     }
 
 
@@ -74,10 +75,10 @@ class OwnIteration(TfmdDL):
 
 @pytest.mark.parametrize("loader", [TfmdDL, TorchLoader, OwnIteration])
 def test_an_error_in_a_worker_leaves_no_worker(loader):
-    before = psutil.Process().children()
+    before = set(multiprocessing.active_children())
     with pytest.raises(ZeroDivisionError) as kept_as_a_notebook_would:  # noqa: F841
         points().get_preds_streamed(dl=loader(Broken(), batch_size=4, num_workers=2))
-    assert psutil.Process().children() == before
+    assert set(multiprocessing.active_children()) == before
 
 
 def test_no_batch_stays_behind():

@@ -144,6 +144,7 @@ def test_a_collate_function_that_drops_items_shifts_nothing():
         lambda: Backwards(Points(), bs=4, num_workers=2),
     ],
 )
+@pytest.mark.posix
 def test_loaders_that_can_only_be_iterated(make, tmp_path):
     learn = points()
     default, saved = learn.get_preds_streamed(dl=make(), reducer=[None, ToDisk(tmp_path)])
@@ -200,7 +201,7 @@ def test_skipped_items_never_shift_a_row(n, bs, skip, kind, tmp_path_factory):
         assert_same((default, saved.preds, saved.targs), (expected, expected))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.posix)])
 def test_items_skipped_from_an_iterable(workers):
     learn, unwanted = points(), Points().x[[5, 22]]
 

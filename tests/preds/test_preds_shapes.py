@@ -114,6 +114,7 @@ class Stream(IterableDataset):
         return zip(Points().x, Points().y, strict=True)
 
 
+@pytest.mark.posix
 def test_workers_on_an_iterable_give_the_right_rows_or_a_warning():
     learn = points()
     assert_same(learn.get_preds_streamed(dl=DataLoader(Stream(), bs=4, num_workers=2)), learn.get_preds())

@@ -113,4 +113,4 @@ def first_release_identity(job: Job) -> dict[str, str]:
     functions = [loop.act, getcallable(loss_func, "activation"), getcallable(loss_func, "decodes")]
     loss = [getattr(loss_func, "__name__", type(loss_func).__name__), getattr(loss_func, "thresh", None)]
     settings = digest([loop.layer, list(map(_describe, functions)), loss, job.settings])
-    return {"settings": settings, "items": items_digest(job.plan, stat=True)}
+    return {"settings": settings, "items": items_digest(job.plan, first_release=True)}

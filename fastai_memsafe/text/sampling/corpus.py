@@ -7,6 +7,7 @@ __all__ = ['AS_STORED', 'Framing', 'framing_for', 'StoreCorpus', 'SweptCorpus', 
 
 # %% ../../../nbs/api/text/sampling/corpus.ipynb #87e10169
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +90,20 @@ class StoreCorpus(Corpus):
     def reader(self) -> Callable[[Pieces], Tokens]:
         return self._read
 
+    @cached_property
+    def n_tokens(self) -> int:
+        return sum(int(lens.sum()) for lens in self._swept_lens())  # with no need to put the documents in order
+
+    def _swept_lens(self) -> Iterator[np.ndarray]:
+        "The length at each step of the selection's sweep, in blocks. It is 0 for a document that is left out."
+        for docs, selected in self.selection.whole_sweep():
+            if isinstance(docs, range):
+                offsets = self.store.offsets.read(docs.start, docs.stop + 1)
+                _, lens = self._framed(offsets[:-1], offsets[1:])
+            else:
+                _, lens = self._spans(docs, keep=False)
+            yield lens * selected
+
     def _spans(self, docs: np.ndarray, keep: bool) -> tuple[np.ndarray, np.ndarray]:
         starts, stops = self.store.offsets.take(docs, width=2, keep=keep)
         return self._framed(starts, stops)
@@ -132,14 +147,9 @@ class SweptCorpus(StoreCorpus):
 
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         done = 0
-        for docs, selected in self.selection.whole_sweep():
-            if isinstance(docs, range):
-                offsets = self.store.offsets.read(docs.start, docs.stop + 1)
-                _, lens = self._framed(offsets[:-1], offsets[1:])
-            else:
-                _, lens = self._spans(docs, keep=False)
-            yield np.arange(done, done + len(docs)), lens * selected
-            done += len(docs)
+        for lens in self._swept_lens():
+            yield np.arange(done, done + len(lens)), lens
+            done += len(lens)
 
     def find(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         docs, selected = self.selection.sweep(items)

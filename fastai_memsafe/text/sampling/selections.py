@@ -14,6 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from ...base.arrays import ArrayReader
+from ...base.digest import digest
 from .shuffle import Permutation
 from ..store.json_column import BLOCK, blocks
 
@@ -34,14 +35,15 @@ class Selection(ABC):
 
     def identity(self) -> str:
         "Equal only for equal selections."
-        return self._digest
+        return self.scan_digest
 
     @cached_property
-    def _digest(self) -> str:
-        digest = hashlib.sha256()
+    def scan_digest(self) -> str:
+        "A hash of all the items and their documents."
+        hasher = hashlib.sha256()
         for items, docs in self.scan():
-            digest.update(items.tobytes() + docs.tobytes())
-        return digest.hexdigest()[:32]
+            hasher.update(items.tobytes() + docs.tobytes())
+        return hasher.hexdigest()[:32]
 
     @property
     def sweep_len(self) -> int:
@@ -68,6 +70,9 @@ class Everything(Selection):
 
     def take(self, items: np.ndarray) -> np.ndarray:
         return items
+
+    def identity(self) -> str:
+        return f"all {self.n}"
 
 
 class Listed(Selection):
@@ -104,6 +109,9 @@ class RandomPart(Selection):
             inside = (items >= 0) & (items < len(self))
             if inside.any():
                 yield items[inside], docs[inside]
+
+    def identity(self) -> str:
+        return f"{self.places} of {digest(vars(self.shuffle))}"
 
     @property
     def sweep_len(self) -> int:
@@ -175,6 +183,9 @@ class Chained(Selection):
     def scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for part, first_item, first_doc in zip(self.parts, self.bounds, self.firsts, strict=False):
             yield from ((items + first_item, docs + first_doc) for items, docs in part.scan())
+
+    def identity(self) -> str:
+        return digest([(part.identity(), int(first)) for part, first in zip(self.parts, self.firsts, strict=True)])
 
     @property
     def sweep_len(self) -> int:
