@@ -782,6 +782,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'fastai_memsafe/loading/identity.py'),
                                                  'fastai_memsafe.loading.identity._has_paths': ( 'api/loading/identity.html#_has_paths',
                                                                                                  'fastai_memsafe/loading/identity.py'),
+                                                 'fastai_memsafe.loading.identity._is_random': ( 'api/loading/identity.html#_is_random',
+                                                                                                 'fastai_memsafe/loading/identity.py'),
                                                  'fastai_memsafe.loading.identity._is_users': ( 'api/loading/identity.html#_is_users',
                                                                                                 'fastai_memsafe/loading/identity.py'),
                                                  'fastai_memsafe.loading.identity._item_digest': ( 'api/loading/identity.html#_item_digest',

@@ -68,6 +68,13 @@ def test_public_names_import_from_their_released_paths(module):
         assert getattr(import_module(f"fastai_memsafe.{module}"), name) is public and starred[name] is public
 
 
+def test_the_import_loads_no_heavy_library_that_a_text_job_would_not():
+    heavy = {"torchvision", "torch._dynamo", "transformers", "datasets", "dask", "accelerate", "torchmetrics"}
+    code = "import sys, fastai.text.all; old = {*sys.modules}; import fastai_memsafe.all; print(*{*sys.modules} - old)"
+    added = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
+    assert "fastai_memsafe.all" in added and not added & heavy
+
+
 def test_an_old_module_alone_still_adds_its_method():
     code = "import fastai_memsafe.preds.stream; from fastai.learner import Learner; Learner.get_preds_streamed"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,7 @@ __all__ = ['weights_digest', 'transforms_fingerprint', 'items_digest', 'holdings
 
 # %% ../../nbs/api/loading/identity.ipynb #68e3fa9f
 import re
+import sys
 from collections.abc import Callable, Sized
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,6 @@ import pandas as pd
 import torch
 from fastai.data.load import DataLoader
 from fastai.torch_core import get_model, no_random
-from fastai.vision.augment import RandTransform
 from fastcore.foundation import L
 from torch import Tensor, nn
 
@@ -46,7 +46,12 @@ def _transform_parts(tfm: Any) -> list:
     state = {name: value for name, value in vars(tfm).items() if name not in ("encodes", "decodes", "setups", "_name")}
     if is_installed(type(tfm)):
         state = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    return [_tidy_name(tfm), [fn for fn in encodes if _is_users(fn)], None if isinstance(tfm, RandTransform) else state]
+    return [_tidy_name(tfm), [fn for fn in encodes if _is_users(fn)], None if _is_random(tfm) else state]
+
+
+def _is_random(tfm: object) -> bool:
+    augment = sys.modules.get("fastai.vision.augment")  # not imported here, since torchvision takes 150 MB
+    return augment is not None and isinstance(tfm, augment.RandTransform)
 
 
 def _is_users(fn: Any) -> bool:

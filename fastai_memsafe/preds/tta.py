@@ -20,7 +20,6 @@ from torch import Tensor
 from ..base.ranks import rank_group
 from .batch import PredBatch, Step
 from .dropped import Dropped
-from .flips import undo_flips, with_undoable_items
 from .get_preds import run_job
 from .job import ALL_DONE, Job
 from .loop import Deliver, Loop
@@ -95,6 +94,8 @@ class _Augmenter:
         self.sums = sums
 
     def _add(self, sums: Spool, batch: PredBatch) -> None:
+        from fastai_memsafe.preds.flips import undo_flips, with_undoable_items  # late: torchvision takes 150 MB
+
         if not isinstance(preds := batch.preds, Tensor):
             raise TypeError("Test-time augmentation needs a model with one output, as it does in fastai.")
         if not self.checked:

@@ -142,7 +142,7 @@ def _hashes(words: Iterable[str]) -> np.ndarray:
     return _ints(map(hash, words)) & (2**31 - 1)
 
 # %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #a918549c
-MAX_ENTRIES = 340_000  # Pieces and distinct tokens
+MAX_ENTRIES = 200_000  # Pieces and distinct tokens
 MAX_BYTES = 5 * MB  # The text of the pieces
 _BLOCK = 128 * KB  # So that a block's arrays stay in the processor's cache
 
