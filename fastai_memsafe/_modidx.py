@@ -2807,6 +2807,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'fastai_memsafe/text/distributed.py'),
                                                  'fastai_memsafe.text.distributed.RankLoader': ( 'api/text/distributed.html#rankloader',
                                                                                                  'fastai_memsafe/text/distributed.py'),
+                                                 'fastai_memsafe.text.distributed.RankLoader.__getstate__': ( 'api/text/distributed.html#rankloader.__getstate__',
+                                                                                                              'fastai_memsafe/text/distributed.py'),
                                                  'fastai_memsafe.text.distributed.RankLoader.__init__': ( 'api/text/distributed.html#rankloader.__init__',
                                                                                                           'fastai_memsafe/text/distributed.py'),
                                                  'fastai_memsafe.text.distributed.RankLoader.__len__': ( 'api/text/distributed.html#rankloader.__len__',

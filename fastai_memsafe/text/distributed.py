@@ -51,6 +51,10 @@ class RankLoader(LazyLoader):
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         return self.whole.new(dataset, cls=cls, **kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that is not forked gets a copy of the loader, and must not get the model with it.
+        return super().__getstate__() | {"learn": None}
+
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
         return apply(self._gather, b, cpu=cpu) if gather else to_detach(b, cpu, gather=False)
 

@@ -19,13 +19,13 @@ def alone(tmp_path_factory):
     return text_on_ranks.job(tmp_path_factory.mktemp("alone"))
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[(2, "forkserver"), (3, "fork")], ids=str)
 def launched(request, tmp_path_factory):
-    folder, world = tmp_path_factory.mktemp("ranks"), request.param
+    folder, (world, start_method) = tmp_path_factory.mktemp("ranks"), request.param
     launch = f"-m torch.distributed.run --nproc-per-node {world} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", text_on_ranks.__file__, folder]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
-    subprocess.run(command, env=env, check=True, timeout=400)
+    subprocess.run([*command, start_method], env=env, check=True, timeout=400)
     return folder, [pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in range(world)]
 
 

@@ -1,5 +1,6 @@
 """A user's script. `torchrun` runs it on several ranks, and the tests run `job` in one process to compare."""
 
+import multiprocessing
 import os
 import pickle
 import sys
@@ -75,5 +76,7 @@ def job(folder):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    multiprocessing.set_start_method(sys.argv[2])
+    multiprocessing.set_forkserver_preload(["fastai.text.all", "fastai.distributed", "fastai_memsafe.all"])
     (folder / f"{rank_distrib()}.pkl").write_bytes(pickle.dumps(job(folder)))
     torch.distributed.destroy_process_group()
