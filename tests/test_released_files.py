@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import plum
 import pytest
 import released_jobs
 import torch
@@ -23,6 +24,7 @@ def in_fixtures(monkeypatch):
 
 
 @pytest.mark.posix
+@pytest.mark.skipif(not plum.COMPILED, reason="a fastai Transform pickled with plum's compiled build needs that build")
 def test_saved_loaders_give_the_same_batches(in_fixtures):
     loaders = torch.load("saved_v1/loaders.pt", weights_only=False)
     expected = json.loads(Path("saved_v1/batches.json").read_text())
