@@ -36,6 +36,7 @@ KEPT = []
 @pytest.fixture(autouse=True)
 def _clear(monkeypatch):
     monkeypatch.setattr(growth_watch, "FREE_SECONDS", 600)  # so that a busy machine cuts no search short
+    free_memory()  # or a leak first fills the room that the other tests' garbage leaves, and the process does not grow
     yield
     KEPT.clear()
 
@@ -163,7 +164,7 @@ def test_a_leak_that_reaches_the_limit_in_the_first_epoch_is_named(tmp_path):
 
 def test_a_cache_that_fills_once_is_no_leak(tmp_path):
     cache = {}
-    learn = make_learner(tmp_path, Numbers(160, lambda i: i in cache or cache.update({i: ballast(1)})))
+    learn = make_learner(tmp_path, Numbers(240, lambda i: i in cache or cache.update({i: ballast(1)})))
     learn.fit(3, cbs=MemoryGuard(log="log.csv"))
     assert "Memory looks healthy" in report_of(learn)
     assert re.search("(?s)found leak.*withdrawn leak", (tmp_path / "log.csv").read_text())
@@ -196,7 +197,6 @@ def malloc():
 
 @pytest.mark.linux
 def test_native_growth_is_called_that(tmp_path, malloc):
-    free_memory()  # or the guard frees the other tests' garbage, and begins its comparison again
     learn = make_learner(tmp_path, cbs=[MemoryGuard(), Callback(after_step=lambda self: malloc(6 * MB))])
     learn.fit(4)
     assert re.search("no Python object holds it. It is native memory.*memray", report_of(learn))
