@@ -3,7 +3,9 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -38,6 +40,16 @@ def _fork_where_marked(request):
         multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(default, force=True)
+
+
+@pytest.fixture(autouse=True)
+def _no_fork_server(request):
+    "An earlier test's fork server would count as memory of the workers. Python starts another when it needs one."
+    if request.node.get_closest_marker("linux"):
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if "multiprocessing.forkserver" in " ".join(child.cmdline()):
+                    child.kill()
 
 
 @pytest.fixture(autouse=True)

@@ -38,13 +38,17 @@ def table():
     return TabularPandas(frame, [Categorify, Normalize], ["kind"], ["size"], "y")
 
 
+def parity(number):
+    return number % 2
+
+
 LOADERS = {
     "language model": lambda **options: LMDataLoader(texts(), seq_len=9, **options),
     "sorted": lambda **options: SortedDL([(text, 0) for text in texts()], before_batch=pad_input, **options),
     "lazy language model": lambda **options: LazyLMDataLoader(texts(), seq_len=9, **options),
     "weighted": lambda **options: WeightedDL(Numbers(40), wgts=np.arange(40), **options),
     "partial": lambda **options: PartialDL(Numbers(80), partial_n=37, **options),
-    "datasets": lambda **options: TfmdDL(Datasets(range(39), [[abs], [lambda i: i % 2]]), drop_last=True, **options),
+    "datasets": lambda **options: TfmdDL(Datasets(range(39), [[abs], [parity]]), drop_last=True, **options),
     "tabular": lambda **options: table().dataloaders(**options).train,
     "packed tabular": lambda **options: pack_items(table().dataloaders(**options)).train,
 }
@@ -119,6 +123,7 @@ def test_other_loaders_get_what_is_safe_and_say_so_once(tmp_path, capsys, make_l
     learn.dls = stock.dls = None  # which ends persistent workers
 
 
+@pytest.mark.linux  # the limit has room for forked workers only
 def test_a_plain_pytorch_loader_is_protected_from_its_first_epoch(tmp_path):
     limit = limit_with_room(400)
     train = TorchLoader(Numbers(48, WorkerBallast(100)), 4, num_workers=12)
@@ -127,6 +132,7 @@ def test_a_plain_pytorch_loader_is_protected_from_its_first_epoch(tmp_path):
     assert learn.memory_guard.history.mem.max() < limit
 
 
+@pytest.mark.linux  # needs /dev/shm, and gives a closure to the workers
 def test_workers_are_fitted_to_a_small_shared_memory_beforehand(tmp_path, monkeypatch):
     def with_padding(items):
         return (*torch.utils.data.default_collate(items), torch.zeros(MB // 4))

@@ -178,6 +178,7 @@ class Named(Numbers):
         return (np.float32([int(self.files[i].stem) % 2]),) * 2
 
 
+@pytest.mark.linux  # only forked workers copy pages
 def test_the_report_names_copying_and_packing_cures_it(tmp_path):
     train = Named(50_000)
     dls = DataLoaders(TfmdDL(train, bs=2000, shuffle=True, num_workers=1), TfmdDL(Numbers(4), bs=4, num_workers=0))

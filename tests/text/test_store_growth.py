@@ -281,6 +281,7 @@ def test_verify_finds_one_changed_byte_in_any_file(tmp_path, fixture):
         (store.path / name).write_bytes(data)
 
 
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="unlike Windows, Wine renames a folder with open files")
 def test_pruning_spares_what_is_fresh_in_use_or_not_ours(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cache, "fastai_path", lambda _: tmp_path)
     paths = []
