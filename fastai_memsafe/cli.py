@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import runner
+from . import __version__, runner
 from .base.errors import with_flags
 from .memory import report_command
 from .text import commands as store_commands
@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "fastai-memsafe", description="Run and diagnose jobs; make and inspect token stores."
     )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for part in (runner, report_command, store_commands):
         part.add_commands(commands)

@@ -128,7 +128,8 @@ class Run:
     def where(self, at: Sample, batch: bool = True) -> str:
         if self.predicting:
             return f"batch {at.iter} of the predictions"
-        return f"epoch {at.epoch}, batch {at.iter}" if batch else f"epoch {at.epoch}"
+        kind = "batch" if at.training else "validation batch"
+        return f"epoch {at.epoch}, {kind} {at.iter}" if batch else f"epoch {at.epoch}"
 
     def state_of(self, dl: Any, earlier: LoaderState | None) -> LoaderState:
         "The state of `dl` in this fit, given that of the loader which last had its role."

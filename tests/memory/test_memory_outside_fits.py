@@ -99,6 +99,17 @@ def test_the_log_of_a_killed_job_gives_the_diagnosis(tmp_path):
     assert times == sorted(times)
 
 
+def test_predictions_in_a_log_are_not_called_a_fit(tmp_path):
+    guard = MemoryGuard()
+    guard.default_to(None, tmp_path / "memory.csv")  # only the runner's log has predictions
+    learn = make_learner(tmp_path, cbs=[guard])
+    for _ in range(2):
+        learn.fit(1)
+        learn.get_preds_streamed()
+    text = " ".join(diagnose(tmp_path).split())
+    assert "batches of predictions or validation" in text and "2 earlier fits, with a peak of" in text
+
+
 def test_the_command_reads_a_released_log_and_draws_it_without_torch(tmp_path):
     code = "import sys; from fastai_memsafe.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     command = [sys.executable, "-c", code, "report", RELEASED_LOG, "--chart", tmp_path / "chart.png"]

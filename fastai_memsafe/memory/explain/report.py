@@ -180,7 +180,8 @@ def speed_of(history: History, cores: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    ending = "es" if noun.endswith("ch") else "s"
+    return f"{number} {noun}{'' if number == 1 else ending}"
 
 # %% ../../../nbs/api/memory/explain/report.ipynb #530a004b
 class Report(str):
@@ -236,14 +237,22 @@ def report_on_log(history: History) -> Report:
     "The same for a `history` that was read from a log, which does not say whether its job ended well."
     passes, last = _last_fit(history), history.samples[-1]
     first = next(sample for sample in history.samples if sample.fit == last.fit)
-    ending = (
-        f"The log ends in epoch {last.epoch}, after {last.iter} {'training' if last.training else 'validation'} "
-        f"batches, with {format_size(last.mem)} in use. In this fit the main process went from "
-        f"{format_size(first.main_mem)} to {format_size(last.main_mem)}."
-    )
-    if last.fit:
-        stops = sum(note.kind == "stop" and note.at.fit < last.fit for note in history.notes)
-        ending += f" The log has {count(last.fit, 'earlier fit')}, of which the guard stopped {stops or 'none'}."
+    fits = {done.last.fit for done in history.passes if done.last.training}  # the log numbers predictions as fits too
+    in_use = f"with {format_size(last.mem)} in use"
+    went = f"the main process went from {format_size(first.main_mem)} to {format_size(last.main_mem)}"
+    if last.fit in fits:
+        batches = count(last.iter, "training batch" if last.training else "validation batch")
+        ending = f"The log ends in epoch {last.epoch}, after {batches}, {in_use}. In this fit {went}."
+    else:
+        batches = count(last.iter, "batch")
+        ending = f"The log ends after {batches} of predictions or validation, {in_use}. In this pass {went}."
+    if earlier := fits - {last.fit}:
+        stops = sum(note.kind == "stop" and note.at.fit in earlier for note in history.notes)
+        peak = max(done.peak.mem for done in history.passes if done.last.fit in earlier)
+        ending += (
+            f" The log has {count(len(earlier), 'earlier fit')}, with a peak of {format_size(peak)}, "
+            f"of which the guard stopped {stops or 'none'}."
+        )
     quiet = (
         "The log shows no trouble with memory. If the job was killed, then by one large allocation, by a limit that "
         "the guard could not see, or for another reason."
