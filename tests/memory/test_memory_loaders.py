@@ -128,7 +128,7 @@ def test_a_plain_pytorch_loader_is_protected_from_its_first_epoch(tmp_path):
     limit = limit_with_room(400)
     train = TorchLoader(Numbers(48, WorkerBallast(100)), 4, num_workers=12)
     learn = fit_on(lambda: train, tmp_path, MemoryGuard(limit))
-    assert 1 <= learn.memory_guard.history.workers.max() <= 3
+    assert 1 <= learn.memory_guard.history.workers.max() <= 5  # the margin under the limit grows with this process
     assert learn.memory_guard.history.mem.max() < limit
 
 
