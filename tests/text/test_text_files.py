@@ -4,8 +4,9 @@ import csv
 import gzip
 import io
 import json
+import os
 import subprocess
-import sys
+import sysconfig
 from pathlib import Path
 
 import pandas as pd
@@ -134,9 +135,10 @@ def test_a_huge_file_is_refused_without_reading_it(tmp_path):
         LazyTextDataLoaders.from_folder(tmp_path, is_lm=True, **AS_IS)
 
 
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="the package is not installed there, so it has no command")
 def test_the_command_makes_the_factories_store(tmp_path, capsys):
     folder, store = write_folder(tmp_path / "texts", frame()), str(tmp_path / "store")
-    command = [Path(sys.executable).with_name("fastai-memsafe"), "tokenize", folder, store]
+    command = [Path(sysconfig.get_path("scripts"), "fastai-memsafe"), "tokenize", folder, store]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "documents       60" in output and "%" in output
     assert LazyTextDataLoaders.from_folder(folder, store=store, bs=4).store.id == TokenStore(store).id
