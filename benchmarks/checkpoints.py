@@ -205,7 +205,12 @@ def _run_script(leak: int, *options: str) -> tuple[int, float, list[str]]:
     "The exit status, the peak in MB and the lines of output, for a script that keeps `leak` bytes of each batch."
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
         Path(folder, "train.py").write_text(_LEAKS)
-        command = [sys.executable, "-c", "import sys; from fastai_memsafe.cli import main; sys.exit(main())", "run"]
+        command = [
+            sys.executable,
+            "-c",
+            "import sys; from fastai_memsafe.cli import main; sys.exit(main())",
+            "run",
+        ]
         runner = psutil.Popen([*command, *options, "train.py", str(leak)], cwd=folder, stdout=output, stderr=output)
         peak = 0
         while runner.poll() is None:

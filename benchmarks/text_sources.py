@@ -15,11 +15,11 @@ from fastai.text.core import BaseTokenizer
 from harness import MB, Meter, publish, run_fresh, run_sections, verdict
 
 from fastai_memsafe.all import LazyTextDataLoaders
-from fastai_memsafe.text.sources.decoding import TextReader
-from fastai_memsafe.text.sources.delimited import CsvOptions
-from fastai_memsafe.text.sources.documents import Columns
-from fastai_memsafe.text.sources.kinds import FileSource
-from fastai_memsafe.text.sources.locations import zstd
+from fastai_memsafe.sources.decoding import TextReader
+from fastai_memsafe.sources.delimited import CsvOptions
+from fastai_memsafe.sources.documents import Columns
+from fastai_memsafe.sources.kinds import FileSource
+from fastai_memsafe.sources.locations import zstd
 
 N_TAGGED = (100_000, 1_100_000)
 N_TEXTS = 20_000

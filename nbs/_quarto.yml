@@ -54,11 +54,15 @@ website:
             contents: api/memory/**
           - section: Checkpoints
             contents: api/checkpoints/**
+          - section: Sources
+            contents: api/sources/*
           - section: Loading
             contents: api/loading/*
+          - section: Identity
+            contents: api/identity/*
           - section: Base
             contents: api/base/*
           - section: Entry points
-            contents: api/*.ipynb
+            contents: [auto: api/*.ipynb, auto: api/cli/*]
 
 metadata-files: [nbdev.yml]

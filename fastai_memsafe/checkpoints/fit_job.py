@@ -21,8 +21,8 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 from fastcore.foundation import L
 
-from ..base.digest import digest
 from .state.randomness import whole_loader
+from ..identity.digest import digest
 from ..loading.identity import holdings
 from ..loading.plan import PlannedLoader
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from ..base.digest import digest
 from ..base.ranks import Share
 from .state.randomness import SeededPlan, set_generators
+from ..identity.digest import digest
 from ..loading.adapters import plan_for_fit
 from ..loading.epoch import Cursor, Epoch
 from ..loading.iterables import IterablePlan

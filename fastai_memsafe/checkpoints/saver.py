@@ -19,7 +19,6 @@ from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.imports import IN_NOTEBOOK
 from torch.nn.parallel import DistributedDataParallel
 
-from ..base.digest import digest
 from ..base.nests import map_leaves
 from ..base.ranks import WHOLE, RankGroup, current_share
 from .fit_files import State
@@ -38,6 +37,7 @@ from fastai_memsafe.checkpoints.state.learner_state import (
 from .state.logs import Row
 from .state.plain import decode, encode
 from .state.randomness import CPU, get_generators, get_order, set_generators, set_order
+from ..identity.digest import digest
 
 # %% ../../nbs/api/checkpoints/saver.ipynb #02fa32ca
 ON_PROGRESS: list[Callable[[], None]] = []  # Called after each checkpoint that holds new training

@@ -21,9 +21,9 @@ from fastai.torch_core import get_model, no_random
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..base.digest import digest
-from ..base.fingerprint import fingerprint, is_installed
 from ..base.nests import leaves
+from ..identity.digest import digest
+from ..identity.fingerprint import fingerprint, is_installed
 from .plan import Plan, PlannedLoader
 
 # %% ../../nbs/api/loading/identity.ipynb #22c634fe

@@ -20,10 +20,10 @@ import torch
 from fastai.data.load import DataLoader
 from torch.utils.data import IterableDataset
 
-from ..base.digest import bytes_of
 from ..base.internals import worker_settings
 from ..base.nests import batch_size, leaves
 from ..base.ranks import Share
+from ..identity.digest import bytes_of
 from .indexed import has_own
 from .plan import NO_ITEMS, Batch, Plan
 from .position import load_item

@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 from fastcore.basics import getcallable
 
-from ..base.fingerprint import fingerprint
+from ..identity.fingerprint import fingerprint
 from ..loading.identity import items_digest, transforms_fingerprint, weights_digest
 from ..loading.iterables import CountedPlan
 from ..loading.plan import Plan

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.digest import digest
+from ..identity.digest import digest
 from .batch import PredBatch, class_axis, to_cpu
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import apply, num_distrib, to_detach
 
-from ..base.fingerprint import fingerprint
 from ..base.internals import wrap_distributed_loaders
 from ..base.ranks import Share, all_gather, current_share
+from ..identity.fingerprint import fingerprint
 from ..loading.plan import PickedPlan, Plan
 from .loader import LazyLoader
 

@@ -20,6 +20,11 @@ import pandas as pd
 from fastcore.basics import listify
 from fastcore.foundation import L
 
+from ..sources.delimited import CsvOptions
+from ..sources.documents import Columns
+from ..sources.frames import DatasetSource, FrameSource
+from ..sources.kinds import FileSource, FolderSource
+from ..sources.locations import is_url, walk
 from .coder import Coder, encoder_for
 from .datasets import StoredDataset
 from .sampling.mixing import mix
@@ -31,11 +36,6 @@ from fastai_memsafe.text.sampling.splits import (
     random_split,
     splitter_split,
 )
-from .sources.delimited import CsvOptions
-from .sources.documents import Columns
-from .sources.frames import DatasetSource, FrameSource
-from .sources.kinds import FileSource, FolderSource
-from .sources.locations import is_url, walk
 from .store.build import as_vocab
 from .store.options import StoreOptions
 from .store.token_store import TokenStore

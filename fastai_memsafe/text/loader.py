@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from fastai.data.core import TfmdDL
 
-from ..base.digest import digest
+from ..identity.digest import digest
 from ..loading.adapters import plan_for
 from ..loading.epoch import Cursor, Epoch
 from ..loading.plan import Plan, PlannedLoader

@@ -17,16 +17,16 @@ import pandas as pd
 from fastcore.basics import listify
 
 from ..base.sizes import parse_size
+from ..sources.archives import is_archive
+from ..sources.decoding import MAX_DOC_SIZE, TextReader
+from ..sources.delimited import CsvOptions
+from ..sources.documents import Columns, Document, MissingColumn
+from ..sources.file_readers import DocumentReader
+from ..sources.formats import format_by_name
+from ..sources.frames import DatasetSource, FrameSource, is_dataset
+from ..sources.kinds import FileSource, Source
+from ..sources.locations import stat_file
 from .datasets import Origins, StoredDataset, Task, TextDataset
-from .sources.archives import is_archive
-from .sources.decoding import MAX_DOC_SIZE, TextReader
-from .sources.delimited import CsvOptions
-from .sources.documents import Columns, Document, MissingColumn
-from .sources.file_readers import DocumentReader
-from .sources.formats import format_by_name
-from .sources.frames import DatasetSource, FrameSource, is_dataset
-from .sources.kinds import FileSource, Source
-from .sources.locations import stat_file
 from .store.token_store import Origin, TokenStore
 from .targets import Labels
 

@@ -10,7 +10,7 @@ import pytest
 
 WATCHER = """
 import argparse, sys
-from fastai_memsafe import runner
+from fastai_memsafe.cli import runner
 parser = argparse.ArgumentParser()
 runner.add_commands(parser.add_subparsers())
 args = parser.parse_args()

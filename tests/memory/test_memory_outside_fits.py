@@ -18,9 +18,9 @@ from memory_learners import Numbers, WorkerBallast, ballast, limit_with_room, ma
 
 from fastai_memsafe.all import MemoryBudgetError, MemoryGuard, ToDisk
 from fastai_memsafe.base.sizes import MB
+from fastai_memsafe.cli.report_command import diagnose
 from fastai_memsafe.memory.explain.log_file import read_log
 from fastai_memsafe.memory.measure.monitor import free_memory
-from fastai_memsafe.memory.report_command import diagnose
 
 RELEASED_LOG = Path(__file__).parents[1] / "fixtures" / "guard_log_v1.csv"
 

@@ -28,11 +28,11 @@ from pyarrow import feather
 from text_samples import words
 
 from fastai_memsafe.all import LazyTextDataLoaders
-from fastai_memsafe.text.sources.decoding import DamagedFile, TextReader
-from fastai_memsafe.text.sources.delimited import CsvOptions
-from fastai_memsafe.text.sources.documents import Columns
-from fastai_memsafe.text.sources.kinds import FileSource
-from fastai_memsafe.text.sources.locations import zstd
+from fastai_memsafe.sources.decoding import DamagedFile, TextReader
+from fastai_memsafe.sources.delimited import CsvOptions
+from fastai_memsafe.sources.documents import Columns
+from fastai_memsafe.sources.kinds import FileSource
+from fastai_memsafe.sources.locations import zstd
 
 TEXTS = ["NA", 'café, "au" lait', "two\nlines", "007", "日本語 😀", "back\\slash \\ud83d"]
 LABELS = ["a", "b"] * 3

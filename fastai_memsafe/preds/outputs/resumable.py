@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...base.digest import digest
 from ...base.files import in_ram, read_json, write_json
 from ...base.folders import ResultFolder
+from ...identity.digest import digest
 from ...loading.identity import file_stamps
 from ...loading.iterables import CountedPlan
 from ...loading.position import item_name

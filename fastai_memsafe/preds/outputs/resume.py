@@ -21,7 +21,7 @@ from fastcore.basics import getcallable
 from torch import Tensor
 
 from ...base.arrays import ArrayFile
-from ...base.digest import digest
+from ...identity.digest import digest
 from ...loading.identity import items_digest
 from ..job import Job
 

@@ -16,8 +16,8 @@ import torch
 from fastai.callback.fp16 import MixedPrecision
 from torch import Tensor
 
-from ...base.digest import digest
 from ...base.nests import leaves
+from ...identity.digest import digest
 from ...loading.plan import Plan
 from ..batch import PredBatch
 from ..loop import Loop

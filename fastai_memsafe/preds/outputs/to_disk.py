@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from ...base.digest import digest
 from ...base.files import check_space
 from ...base.folders import is_held
+from ...identity.digest import digest
 from ..batch import PredBatch
 from .columns import ListReader, Rows, split_fields
 from .dtypes import Narrower

@@ -20,7 +20,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...base.files import check_space
-from ...base.fingerprint import fingerprint
+from ...identity.fingerprint import fingerprint
 from ..batch import PredBatch
 from .load import Written, folder_beside
 from .resumable import Resumable

@@ -23,9 +23,9 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ...base.files import check_space
-from ...base.fingerprint import fingerprint
 from ...base.nests import map_leaves
 from ...base.sizes import MB
+from ...identity.fingerprint import fingerprint
 from ..batch import PredBatch
 from .load import Written, folder_beside
 from .resumable import Resumable

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...base.digest import digest
+from ...identity.digest import digest
 from .selections import by_part
 from ..store.token_store import Origin, TokenStore
 

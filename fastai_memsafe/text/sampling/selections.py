@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from ...base.arrays import ArrayReader
-from ...base.digest import digest
+from ...identity.digest import digest
 from .shuffle import Permutation
 from ..store.json_column import BLOCK, blocks
 

@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 from fastai.text.core import PAD, UNK
 
-from ...base.fingerprint import fingerprint
 from ...base.progress import Progress
 from ...base.sizes import MB, format_size
-from ..sources.documents import Document
-from ..sources.kinds import IdSource, Source, TextSource
-from ..sources.locations import SourceFile
+from ...identity.fingerprint import fingerprint
+from ...sources.documents import Document
+from ...sources.kinds import IdSource, Source, TextSource
+from ...sources.locations import SourceFile
 from .work.dispatch import Dispatcher
 from .work.parts import Part, PartReader, Tokenizing, cut, id_chunks, take
 from .work.segments import Chunk, segments_in

@@ -20,8 +20,8 @@ from numpy.typing import DTypeLike
 
 from ...base.errors import Message
 from ...base.files import write_json
-from ...base.fingerprint import fingerprint
 from ...base.folders import ResultFolder
+from ...identity.fingerprint import fingerprint
 from .build import Build
 from .cache import OVERWRITE, store_folder
 from .reuse import refuse_foreign

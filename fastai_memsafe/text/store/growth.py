@@ -18,9 +18,9 @@ import numpy as np
 from ...base.arrays import ArrayReader
 from ...base.errors import Message, Option
 from ...base.files import read_json
-from ..sources.documents import Document
-from ..sources.kinds import Source, TextSource
-from ..sources.locations import SourceFile, shown
+from ...sources.documents import Document
+from ...sources.kinds import Source, TextSource
+from ...sources.locations import SourceFile, shown
 from .json_column import JsonColumn, blocks
 from .shards import ShardReader, shards_of
 from .work.segments import narrowest

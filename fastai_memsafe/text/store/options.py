@@ -12,8 +12,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from ...base.sizes import parse_size
-from ..sources.decoding import MAX_DOC_SIZE, TextReader
-from ..sources.kinds import Source
+from ...sources.decoding import MAX_DOC_SIZE, TextReader
+from ...sources.kinds import Source
 from .build import Build
 from .reuse import encoder_to_build_with, obtain_store
 from .token_store import TokenStore

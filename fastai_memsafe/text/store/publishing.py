@@ -19,8 +19,8 @@ import numpy as np
 
 from ...base.errors import Message, Option
 from ...base.files import check_space, read_json, write_bytes, write_json
-from ...base.fingerprint import fingerprint
-from ..sources.locations import SourceFile
+from ...identity.fingerprint import fingerprint
+from ...sources.locations import SourceFile
 from .build import SourcePass
 from .growth import Base, source_row
 from .json_column import JsonColumn, infer_types

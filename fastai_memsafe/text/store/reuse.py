@@ -18,9 +18,9 @@ from fastai.torch_core import num_distrib, rank_distrib
 
 from ...base.errors import Message, Option
 from ...base.files import in_ram
-from ...base.fingerprint import fingerprint
 from ...base.folders import ResultFolder
 from ...base.parallel import check_main_guard
+from ...identity.fingerprint import fingerprint
 from .build import Build, SourcePass, has_files, part_size
 from .cache import OVERWRITE, REBUILD, cache_root, mention_stale_stores, store_folder
 from .growth import Base

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...base.arrays import ArrayReader, open_for_scattered_reads
-from ...base.fingerprint import fingerprint
 from ...base.sizes import MB
+from ...identity.fingerprint import fingerprint
 
 # %% ../../../nbs/api/text/store/shards.ipynb #e40d0171
 MAX_SHARD_FILES = 32

@@ -20,8 +20,8 @@ from numpy.typing import DTypeLike
 from ...base.arrays import ArrayReader
 from ...base.files import read_json
 from ...base.sizes import parse_size
-from ..sources.decoding import MAX_DOC_SIZE, TextReader, describe_origin
-from ..sources.kinds import IdSource, TextSource
+from ...sources.decoding import MAX_DOC_SIZE, TextReader, describe_origin
+from ...sources.kinds import IdSource, TextSource
 from .build import Build, as_vocab
 from .cache import REBUILD, mark_in_use, store_folder
 from .foreign import ForeignFile, check_unchanged

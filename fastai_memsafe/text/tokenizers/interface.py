@@ -15,8 +15,8 @@ import numpy as np
 from fastai.text.core import BaseTokenizer, Tokenizer
 from fastcore.basics import compose, defaults
 
-from ...base.fingerprint import fingerprint
 from ...base.sizes import MB
+from ...identity.fingerprint import fingerprint
 
 # %% ../../../nbs/api/text/tokenizers/interface.ipynb #aa910384
 Rule = Callable[[str], str]

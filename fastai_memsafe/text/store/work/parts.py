@@ -21,12 +21,12 @@ from fsspec.utils import infer_compression
 
 from ....base.errors import Message, Option
 from ....base.sizes import KB
-from ...sources.archives import is_archive
-from ...sources.decoding import DamagedFile, describe_origin
-from ...sources.documents import Document
-from ...sources.file_readers import FileReader, Span
-from ...sources.kinds import Source
-from ...sources.locations import SourceFile
+from ....sources.archives import is_archive
+from ....sources.decoding import DamagedFile, describe_origin
+from ....sources.documents import Document
+from ....sources.file_readers import FileReader, Span
+from ....sources.kinds import Source
+from ....sources.locations import SourceFile
 from .segments import Chunk, SegmentWriter, first_outside, segments_in
 from ...tokenizers.encoders import Encoded, Encoder
 

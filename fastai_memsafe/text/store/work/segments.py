@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ....base.arrays import npy_header
-from ...sources.documents import Document
+from ....sources.documents import Document
 from ...tokenizers.encoders import Encoded
 
 # %% ../../../../nbs/api/text/store/work/segments.ipynb #b4ace178
