@@ -3,13 +3,15 @@
 import errno
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from fastai.basics import DataLoader, DataLoaders, Learner, MSELossFlat
 from fastai.text.all import BaseTokenizer
 
-from fastai_memsafe.all import Checkpoints, Fold, ToDisk, TokenStore
+from fastai_memsafe.all import Checkpoints, Fold, ToDisk, ToFiles, TokenStore, ToTable
+from fastai_memsafe.base.files import write_json
 
 
 @pytest.fixture
@@ -59,6 +61,36 @@ def test_an_interrupted_result_has_its_rows_and_their_count_on_the_disk(tmp_path
         learner().get_preds_streamed(reducer=[ToDisk(tmp_path / "out"), failing])
     files = [path for path in (tmp_path / "out").rglob("*") if path.suffix == ".rows" or "progress" in path.name]
     assert len(files) >= 3 and [path for path in files if not survives(path)] == []
+
+
+@pytest.mark.posix
+def test_a_file_is_synced_before_it_gets_its_name_and_its_folder_after(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, (tmp_path / "a.json").exists())))
+    write_json(tmp_path / "a.json", 1)
+    assert synced == [((tmp_path / "a.json").stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+@pytest.mark.parametrize("url", ["memory://secret@bucket/x", Path("memory://bucket/x"), "simplecache::memory://x"])
+def test_a_url_is_refused_as_a_place(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    learn = learner()
+    learn.path = tmp_path
+    for job in [
+        lambda: TokenStore.from_texts(["a b c"] * 9, url, BaseTokenizer(), n_workers=0),
+        lambda: learn.fit(1, cbs=Checkpoints(url)),
+        lambda: ToDisk(url),
+        lambda: ToTable(f"{url}.csv"),
+        lambda: ToFiles(url, list),
+    ]:
+        with pytest.raises(ValueError, match="is a URL") as error:
+            job()
+        assert "secret" not in str(error.value) and os.listdir() == []
+
+
+def test_a_file_system_that_reports_no_size_is_not_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(total=0, used=0, free=0))
+    assert len(learner().get_preds_streamed(reducer=ToDisk(tmp_path / "out"))) == 12
 
 
 @pytest.mark.posix

@@ -18,7 +18,7 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from .errors import Message
-from .files import read_json, write_json
+from .files import local_path, read_json, sync, write_json
 
 # %% ../../nbs/api/base/folders.ipynb #ad40993f
 MANIFEST = "manifest.json"
@@ -57,15 +57,23 @@ def _move_aside(path: Path) -> None:
         path.rename(path.with_name(f"{_OLD}{uuid.uuid4().hex}"))
 
 
+def _remove_if_possible(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
 def _own_files(manifest: dict[str, Any]) -> set[str]:
     return {*manifest.get("files", ()), *manifest.get("leftovers", ())}
 
-
+# %% ../../nbs/api/base/folders.ipynb #9f88dc37
 class ResultFolder:
     "The folder at `path`, which holds one result of `kind` (such as 'token store') in a format up to `version`."
 
     def __init__(self, path: str | os.PathLike, kind: str, version: int) -> None:
-        self.path, self.kind, self.version = Path(path).expanduser().absolute(), kind, version
+        self.path, self.kind, self.version = local_path(path).absolute(), kind, version
         self.work = self.path / _WORK
         self.format = f"fastai_memsafe {kind}"
 
@@ -173,10 +181,12 @@ class ResultFolder:
             if file.name in manifest["files"]:
                 _move_aside(self.path / file.name)
                 file.replace(self.path / file.name)
+        sync(self.path)
         write_json(self.work / "published.json", manifest)
         (self.work / "published.json").replace(self.path / MANIFEST)
-        for file in self.path.glob(f"{_OLD}*"):
-            with suppress(OSError):
-                file.unlink()
+        sync(self.path)
+        for path in [*self.path.glob(f"{_OLD}*"), *set(self.work.iterdir()) - {self.work / MANIFEST}]:
+            _remove_if_possible(path)
+        sync(self.work)
         (self.work / MANIFEST).unlink()
         shutil.rmtree(self.work, ignore_errors=True)  # a task that ran twice may still be writing there

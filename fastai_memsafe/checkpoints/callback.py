@@ -11,6 +11,7 @@ from datetime import timedelta
 from numbers import Integral
 from pathlib import Path
 
+from ..base.files import local_path
 from .saver import Saver
 from .saving_fit import SavingFinder, SavingFit
 from .timer import parse_interval
@@ -44,7 +45,7 @@ class Checkpoints(TracksFits):
         return super().__call__(event_name) if hasattr(type(self), event_name) else None
 
     def make_tracker(self) -> Tracker:
-        saver = Saver(self.learn, Path(self.learn.path) / Path(self.folder).expanduser(), self.keep)
+        saver = Saver(self.learn, Path(self.learn.path) / local_path(self.folder), self.keep)
         if hasattr(self.learn, "lr_finder"):
             return SavingFinder(self.learn, saver, self.resume)
         return SavingFit(self.learn, saver, self.resume, parse_interval(self.every))

@@ -99,8 +99,6 @@ class FitFiles:
                 torch.save(state, file)
             except RuntimeError as error:  # torch tries to end the file, which hides why it could not be written
                 raise error.__context__ if isinstance(error.__context__, OSError) else OSError(str(error)) from None
-            file.flush()
-            os.fsync(file.fileno())
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

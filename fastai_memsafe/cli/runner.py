@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import psutil
 
+from ..base.files import local_path
 from ..base.sizes import MB, format_size, parse_size
 from ..checkpoints.timer import parse_interval
 from .runner_job import Attempt
@@ -53,7 +54,7 @@ def _first_attempt(args: argparse.Namespace) -> Attempt:
         raise ValueError(f"A limit of {limit} bytes holds no process. Add a unit, as in 8GB.")
     if args.restarts is not None and args.restarts < 0:
         raise ValueError(f"--restarts must be 0 or more, not {args.restarts}.")
-    folder = Path(args.dir or f"{script.stem}.memsafe").expanduser().absolute()
+    folder = local_path(args.dir or f"{script.stem}.memsafe").absolute()
     folder.mkdir(parents=True, exist_ok=True)
     return Attempt(str(folder), limit, every, seed=zlib.crc32(os.fsencode(folder.name)) >> 1)
 

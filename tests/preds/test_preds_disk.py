@@ -272,7 +272,7 @@ def test_the_disk_is_checked_after_the_first_batch(to_disk, tmp_path):
 def test_a_sorted_loader_is_not_judged_by_its_longest_batch(tmp_path, monkeypatch):
     learn = text_classifier()
     dl = learn.dls.test_dl([(["a"] * length,) for length in [200] + [3] * 39], bs=1)
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=200 * 8 * 10))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=10**9, free=200 * 8 * 10))
     assert len(learn.get_preds_streamed(dl=dl, reducer=ToDisk(tmp_path, "inputs"))) == 40
 
 

@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...base.files import check_space
+from ...base.files import check_space, local_path
 from ...identity.fingerprint import fingerprint
 from ..batch import PredBatch
 from .load import Written, folder_beside
@@ -83,7 +83,7 @@ class ToFiles(Resumable):
         *,
         resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
     ) -> None:
-        path = Path(folder).expanduser().resolve()
+        path = local_path(folder).resolve()
         if path.is_file():
             raise NotADirectoryError(f"{path} is a file. Pass a folder.")
         super().__init__(path, folder_beside(path, "folder of predictions"), resume)

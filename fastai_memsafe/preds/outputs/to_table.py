@@ -22,7 +22,7 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from ...base.files import check_space
+from ...base.files import check_space, local_path
 from ...base.nests import map_leaves
 from ...base.sizes import MB
 from ...identity.fingerprint import fingerprint
@@ -188,7 +188,7 @@ class ToTable(Resumable):
         resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
         escape_formulas: bool = True,  # Whether a CSV gets an apostrophe before text that a spreadsheet would run
     ) -> None:
-        path = Path(path).expanduser().absolute()
+        path = local_path(path).absolute()
         if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
             raise ValueError(f"`ToTable` writes a file that ends in .csv or .parquet, which {path} is not.")
         super().__init__(path, folder_beside(path, "prediction table"), resume)

@@ -17,7 +17,7 @@ from fastai.text.core import Tokenizer
 from fastcore.basics import listify
 
 from ...base.arrays import ArrayReader
-from ...base.files import drafted
+from ...base.files import drafted, local_path
 from ...base.parallel import ordered_map
 from ...base.progress import Progress
 from ..store.token_store import TokenStore
@@ -48,7 +48,7 @@ def compute_lens(
 ) -> np.ndarray:
     "Every item's length."
     if path is not None:
-        path = Path(path).expanduser()
+        path = local_path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and path.stat().st_size:
             _open_lens(path)  # so that only an earlier file of lengths is ever replaced
