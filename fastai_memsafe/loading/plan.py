@@ -68,6 +68,7 @@ class Plan(ABC):
     seekable = True  # Whether any batch can be read on its own, and so in any worker
     drops_errors = False  # Whether `read` leaves out an item that raises, and lists it in `Batch.errors`
     token_targets = False  # Whether each row has a target for each token, of which those of -100 do not count
+    mark = (0, 0)  # If it is not `seekable`: how many batches have been read, and their checksum
 
     @abstractmethod
     def read(self, numbers: range) -> Iterator[Batch]:
@@ -80,6 +81,19 @@ class Plan(ABC):
     def positions(self, number: int) -> np.ndarray:
         "The items of batch `number`, as far as they are known without loading it."
         return NO_ITEMS
+
+    def count_items(self) -> int:
+        "How many different items all ranks' shares are known to have. Ask after the pass."
+        if self.windows:
+            return self.windows.n_batches * self.windows.bs
+        seen = np.zeros(self.n_rows or 0, bool)
+        for positions in map(self.positions, range(self.n_batches or 0)):
+            seen[positions[positions < len(seen)]] = True
+        return int(np.count_nonzero(seen))
+
+    def keep_marks(self, earlier: tuple[int, int] = (0, 0)) -> None:
+        "Keep `mark` up to date, and raise unless the pass goes through the mark that an `earlier` attempt reached."
+        return  # a seekable plan's items are known before they are read
 
     def for_rank(self, share: Share) -> "Plan":
         "This rank's part of the epoch."
@@ -112,6 +126,9 @@ class PickedPlan(Plan):
 
     def positions(self, number: int) -> np.ndarray:
         return self.whole.positions(self.numbers[number])
+
+    def count_items(self) -> int:
+        return self.whole.count_items()
 
 # %% ../../nbs/api/loading/plan.ipynb #5eb2466c
 class PlannedLoader:

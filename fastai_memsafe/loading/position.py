@@ -12,6 +12,8 @@ from contextlib import suppress
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
+from ..base.errors import is_out_of_memory
+
 # %% ../../nbs/api/loading/position.ipynb #63272fbe
 LOADING_NOTE = "This happened while loading item"
 _position: MutableSequence[int] = [0, -1]  # In a worker, the shared one
@@ -63,8 +65,9 @@ def load_item(load: Callable[[int], Any], position: int, dataset: object, errors
     try:
         return load(position)
     except Exception as error:
-        if errors is None or isinstance(error, MemoryError):
-            error.add_note(f"{LOADING_NOTE} {item_name(dataset, position)}.")
+        if errors is None or is_out_of_memory(error):
+            start = "Memory ran out while loading item" if is_out_of_memory(error) else LOADING_NOTE
+            error.add_note(f"{start} {item_name(dataset, position)}.")
             raise
         errors.append((position, f"{type(error).__name__}: {error}"))
         return None

@@ -7,13 +7,12 @@ __all__ = ['Options', 'lowest', 'LoaderState', 'Run']
 
 # %% ../../nbs/api/memory/fit_state.ipynb #c91dfb22
 import math
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from fastcore.imports import IN_NOTEBOOK
 
+from ..base.console import say
 from ..base.limits import Budget, Limit, Machine
 from ..base.ranks import RankGroup, Share
 from ..base.sizes import format_size
@@ -157,7 +156,7 @@ class Run:
             return
         self.told.add(once)
         if self.share.rank == 0 or note.kind == "stall":  # a stalled rank cannot reach the others
-            _say(self._signed(note))
+            say(self._signed(note).text, "MemoryGuard")
         else:
             self._news.append(self._signed(note))
 
@@ -197,7 +196,7 @@ class Run:
         if self.share.rank == 0 < rank:
             self.history.note(note)
             if not is_grave:
-                _say(note)
+                say(note.text, "MemoryGuard")
         return is_grave
 
     def _post(self, note: Note) -> None:
@@ -206,9 +205,3 @@ class Run:
 
     def _signed(self, note: Note) -> Note:
         return note._replace(text=f"rank {self.share.rank}: {note.text}") if self.share.world > 1 else note
-
-
-def _say(note: Note) -> None:
-    "In a terminal, the line takes the place of fastai's unfinished progress bar."
-    start = "" if IN_NOTEBOOK else "\r\033[K" if sys.stdout.isatty() else "\r"
-    print(f"{start}MemoryGuard: {note.text}", flush=True)

@@ -115,8 +115,7 @@ class Stream(IterableDataset):
 
 
 @pytest.mark.posix
-def test_workers_on_an_iterable_give_the_right_rows_or_a_warning():
+def test_workers_on_an_iterable_give_each_row_once():
     learn = points()
     assert_same(learn.get_preds_streamed(dl=DataLoader(Stream(), bs=4, num_workers=2)), learn.get_preds())
-    with pytest.warns(UserWarning, match="num_workers=1"):
-        learn.get_preds_streamed(dl=TorchLoader(Stream(), batch_size=4, num_workers=2))
+    assert_same(learn.get_preds_streamed(dl=TorchLoader(Stream(), batch_size=4, num_workers=2)), learn.get_preds())

@@ -17,9 +17,9 @@ from fastai.text.core import Tokenizer
 from fastcore.basics import listify
 
 from ...base.arrays import ArrayReader
+from ...base.console import Progress
 from ...base.files import drafted, local_path
 from ...base.parallel import ordered_map
-from ...base.progress import Progress
 from ..store.token_store import TokenStore
 
 # %% ../../../nbs/api/text/sampling/lengths.ipynb #6d87ed71

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from fastai.text.core import PAD, UNK
 
-from ...base.progress import Progress
+from ...base.console import Progress
 from ...base.sizes import MB, format_size
 from ...identity.fingerprint import fingerprint
 from ...sources.documents import Document
