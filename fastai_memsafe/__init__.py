@@ -2,6 +2,6 @@
 
 __version__ = "0.1.0"
 
-from . import _moved
+from .migrations import import_paths
 
-_moved.install()
+import_paths.install()

@@ -9,6 +9,7 @@ __all__ = ['TokenStore', 'compute_lens', 'LazyLMDataLoader', 'LazyTextDataLoader
            'ToTable', 'transformer_learner', 'LazyTransformerDataLoaders']
 
 # %% ../nbs/api/all.ipynb #1fd0773b
+from . import pickled  # noqa: F401
 from .checkpoints.callback import Checkpoints
 from .memory.epoch_end import MemoryBudgetError
 from .memory.guard import MemoryGuard
@@ -23,9 +24,9 @@ from .preds.outputs.to_files import ToFiles
 from .preds.outputs.to_table import ToTable
 from .preds.outputs.to_tensors import TopK
 from .preds.reducers import ConfusionCounts, Fold, Reducer, TopLosses
-from .text.factories import LazyTextDataLoaders
-from .text.lm import LazyLMDataLoader
-from .text.sampling.lengths import compute_lens
+from .text.lengths import compute_lens
+from .text.rnn.factories import LazyTextDataLoaders
+from .text.rnn.language_model import LazyLMDataLoader
 from .text.store.token_store import TokenStore
 from .text.transformer.learner import transformer_learner
 from .text.transformer.loaders import LazyTransformerDataLoaders

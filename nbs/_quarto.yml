@@ -56,6 +56,8 @@ website:
             contents: api/checkpoints/**
           - section: Sources
             contents: api/sources/*
+          - section: Sampling
+            contents: api/sampling/*
           - section: Loading
             contents: api/loading/*
           - section: Identity

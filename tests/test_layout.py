@@ -1,14 +1,11 @@
-"""The rules of architecture.md, and the import paths of earlier releases."""
+"""The rules of architecture.md."""
 
 import ast
 import subprocess
 import sys
 from collections import Counter
-from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
-
-import pytest
 
 import fastai_memsafe.all
 
@@ -22,22 +19,6 @@ MAY_IMPORT = {
     "memory": {*LAYERS, "migrations", "checkpoints"},
     "migrations": {*LAYERS, *PARTS},
     "cli": {*LAYERS, *PARTS},
-}
-RELEASED_PATHS = {
-    "memory.guard": "MemoryGuard",
-    "memory.outcomes": "MemoryBudgetError",
-    "memory.packing": "pack_items",
-    "preds.batch": "PredBatch",
-    "preds.disk": "ToDisk",
-    "preds.gather": "TopK",
-    "preds.interpret": "StreamedInterpretation",
-    "preds.metrics": "ReduceMetrics TorchMetric",
-    "preds.reducers": "ConfusionCounts Fold Reducer TopLosses",
-    "preds.saved": "load_preds",
-    "text.factories": "LazyTextDataLoaders",
-    "text.lens": "compute_lens",
-    "text.lm": "LazyLMDataLoader",
-    "text.store": "TokenStore",
 }
 
 
@@ -61,22 +42,8 @@ def test_a_part_imports_only_the_layers_below_it():
                     assert name.split(".")[1] in {part, *MAY_IMPORT[part]}, f"{path} imports {name}"
 
 
-@pytest.mark.parametrize("module", RELEASED_PATHS)
-def test_public_names_import_from_their_released_paths(module):
-    starred = {}
-    exec(f"from fastai_memsafe.{module} import *", starred)
-    for name in RELEASED_PATHS[module].split():
-        public = getattr(fastai_memsafe.all, name)
-        assert getattr(import_module(f"fastai_memsafe.{module}"), name) is public and starred[name] is public
-
-
 def test_the_import_loads_no_heavy_library_that_a_text_job_would_not():
     heavy = {"torchvision", "torch._dynamo", "transformers", "datasets", "dask", "accelerate", "torchmetrics"}
     code = "import sys, fastai.text.all; old = {*sys.modules}; import fastai_memsafe.all; print(*{*sys.modules} - old)"
     added = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
     assert "fastai_memsafe.all" in added and not added & heavy
-
-
-def test_an_old_module_alone_still_adds_its_method():
-    code = "import fastai_memsafe.preds.stream; from fastai.learner import Learner; Learner.get_preds_streamed"
-    subprocess.run([sys.executable, "-c", code], check=True)

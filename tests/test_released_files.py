@@ -1,12 +1,10 @@
 """What the first release left on disk, by `torch.save` or by being interrupted, must open and carry on."""
 
-import json
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
-import plum
 import pytest
 import released_jobs
 import torch
@@ -21,16 +19,6 @@ same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the fi
 @pytest.fixture
 def in_fixtures(monkeypatch):
     monkeypatch.chdir(FIXTURES)  # the pickles name their stores by relative paths
-
-
-@pytest.mark.posix
-@pytest.mark.skipif(not plum.COMPILED, reason="a fastai Transform pickled with plum's compiled build needs that build")
-def test_saved_loaders_give_the_same_batches(in_fixtures):
-    loaders = torch.load("saved_v1/loaders.pt", weights_only=False)
-    expected = json.loads(Path("saved_v1/batches.json").read_text())
-    assert loaders.keys() == expected.keys()
-    for name, dl in loaders.items():
-        assert [[np.asarray(part).tolist() for part in batch] for batch in dl] == expected[name], name
 
 
 def test_saved_results_are_whole(in_fixtures):

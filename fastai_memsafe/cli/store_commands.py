@@ -103,8 +103,8 @@ def _source(args: argparse.Namespace, reader: Any) -> Any:
 def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any, Any]:
     from fastai.text.core import SentencePieceTokenizer, SpacyTokenizer
 
-    from fastai_memsafe.text.coder import Coder, no_tokenizer
     from fastai_memsafe.text.store.token_store import TokenStore
+    from fastai_memsafe.text.store_tokenizer import Coder, no_tokenizer
 
     if args.vocab_from:
         _refuse(args, "tokenizer lang min_freq max_vocab", "--vocab-from decides that")

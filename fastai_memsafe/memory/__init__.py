@@ -4,9 +4,3 @@
 
 # %% auto #0
 __all__ = []
-
-# %% ../../nbs/api/memory/index.ipynb #099482cc
-from .._moved import forward
-
-# %% ../../nbs/api/memory/index.ipynb #a7b166be
-__getattr__ = forward(__name__)

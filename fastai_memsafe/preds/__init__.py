@@ -4,9 +4,3 @@
 
 # %% auto #0
 __all__ = []
-
-# %% ../../nbs/api/preds/index.ipynb #f98a4353
-from .._moved import forward
-
-# %% ../../nbs/api/preds/index.ipynb #2a9aa71a
-__getattr__ = forward(__name__)

@@ -4,9 +4,3 @@
 
 # %% auto #0
 __all__ = []
-
-# %% ../../nbs/api/text/index.ipynb #906dd033
-from .._moved import forward
-
-# %% ../../nbs/api/text/index.ipynb #fc8e88a3
-__getattr__ = forward(__name__)

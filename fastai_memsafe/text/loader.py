@@ -16,11 +16,10 @@ from ..identity.digest import digest
 from ..loading.adapters import plan_for
 from ..loading.epoch import Cursor, Epoch
 from ..loading.plan import Plan, PlannedLoader
-from .datasets import StoredDataset, TextDataset
-from .sampling.corpus import corpus_of
-from .sampling.mixing import Weighted
-from .sampling.stream import Corpus
+from ..sampling.mixing import Weighted
+from .corpus import Corpus, corpus_of
 from .store.token_store import TokenStore
+from .stored_dataset import StoredDataset, TextDataset
 from .test_sets import make_test_set
 
 # %% ../../nbs/api/text/loader.ipynb #698e43a4

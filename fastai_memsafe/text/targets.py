@@ -24,8 +24,8 @@ from fastai.data.transforms import Categorize, EncodedMultiCategorize, MultiCate
 from fastcore.basics import listify
 from fasttransform import compose_tfms
 
+from ..sampling.selections import Selection
 from ..sources.documents import plain_value
-from .sampling.selections import Selection
 from .store.json_column import as_number, spells_number
 from .store.token_store import TokenStore
 

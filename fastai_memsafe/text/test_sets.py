@@ -26,8 +26,8 @@ from ..sources.formats import format_by_name
 from ..sources.frames import DatasetSource, FrameSource, is_dataset
 from ..sources.kinds import FileSource, Source
 from ..sources.locations import stat_file
-from .datasets import Origins, StoredDataset, Task, TextDataset
 from .store.token_store import Origin, TokenStore
+from .stored_dataset import Origins, StoredDataset, Task, TextDataset
 from .targets import Labels
 
 # %% ../../nbs/api/text/test_sets.ipynb #ac2c7834

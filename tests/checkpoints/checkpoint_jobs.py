@@ -21,7 +21,7 @@ from fastai.vision import all as fa
 from torch import nn
 
 from fastai_memsafe.checkpoints.callback import Checkpoints
-from fastai_memsafe.text.factories import LazyTextDataLoaders
+from fastai_memsafe.text.rnn.factories import LazyTextDataLoaders
 from fastai_memsafe.text.store.token_store import TokenStore
 
 TINY = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}

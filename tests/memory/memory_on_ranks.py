@@ -22,7 +22,7 @@ import fastai_memsafe.memory.fit_state
 from fastai_memsafe.base.limits import Machine
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.text.lm import LazyLMDataLoader
+from fastai_memsafe.text.rnn.language_model import LazyLMDataLoader
 
 
 def broadcast(self, idxs, rank):

@@ -25,7 +25,7 @@ from fastai_memsafe.base.sizes import MB
 from fastai_memsafe.loading.adapters import adapt
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.packing import pack_items
-from fastai_memsafe.text.lm import LazyLMDataLoader
+from fastai_memsafe.text.rnn.language_model import LazyLMDataLoader
 
 
 def texts():

@@ -31,7 +31,7 @@ from fastai.vision.all import Callback, DynamicUnet, ImageBlock, MaskBlock
 from torch import nn
 
 from fastai_memsafe.base.nests import leaves
-from fastai_memsafe.text.factories import LazyTextDataLoaders
+from fastai_memsafe.text.rnn.factories import LazyTextDataLoaders
 
 TINY_LSTM = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
 

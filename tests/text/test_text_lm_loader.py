@@ -25,8 +25,9 @@ from fastai_memsafe.all import LazyLMDataLoader, compute_lens
 from fastai_memsafe.base import arrays
 from fastai_memsafe.loading.adapters import plan_for
 from fastai_memsafe.loading.epoch import Cursor, Epoch
-from fastai_memsafe.text.sampling import corpus, stream
-from fastai_memsafe.text.sampling.shuffle import Permutation
+from fastai_memsafe.sampling import stream
+from fastai_memsafe.sampling.shuffle import Permutation
+from fastai_memsafe.text import corpus
 
 LENS = np.random.RandomState(0).randint(1, 40, 200)
 some_lens = st.lists(st.integers(0, 30), min_size=1, max_size=25)

@@ -13,12 +13,11 @@ from transformer_samples import END, WORDS, gpt_tokenizer, loaders, reviews
 
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
 from fastai_memsafe.base.nests import leaves
-from fastai_memsafe.text.classifier import LazySortedDL
-from fastai_memsafe.text.coder import Coder, encoder_for
-from fastai_memsafe.text.datasets import StoredDataset, Task
-from fastai_memsafe.text.sampling import corpus
-from fastai_memsafe.text.sampling.mixing import mix
-from fastai_memsafe.text.sampling.splits import random_split
+from fastai_memsafe.text import corpus
+from fastai_memsafe.text.rnn.classifier import LazySortedDL
+from fastai_memsafe.text.store_splits import mix, random_split
+from fastai_memsafe.text.store_tokenizer import Coder, encoder_for
+from fastai_memsafe.text.stored_dataset import StoredDataset, Task
 from fastai_memsafe.text.transformer.batches import RowDL, WindowDL
 from fastai_memsafe.text.transformer.tasks import TransformerTask
 

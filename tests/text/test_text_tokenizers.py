@@ -20,7 +20,7 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from fastai_memsafe.all import TokenStore
-from fastai_memsafe.text.coder import Coder
+from fastai_memsafe.text.store_tokenizer import Coder
 from fastai_memsafe.text.tokenizers import fast_spacy, libraries, vocab, word_cache
 from fastai_memsafe.text.tokenizers.encoders import make_encoder
 from fastai_memsafe.text.tokenizers.interface import PROBES, RouteDiffers

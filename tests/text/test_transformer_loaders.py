@@ -24,7 +24,8 @@ from transformer_samples import (
 )
 
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
-from fastai_memsafe.text.sampling import corpus, selections, stream
+from fastai_memsafe.sampling import selections, stream
+from fastai_memsafe.text import corpus
 
 
 def joined(dl, part):

@@ -4,10 +4,3 @@
 
 # %% auto #0
 __all__ = []
-
-# %% ../../../nbs/api/text/store/index.ipynb #c30b7fea
-from ..._moved import forward
-
-# %% ../../../nbs/api/text/store/index.ipynb #7a748485
-__getattr__ = forward(__name__)
-__all__ = ["Origin", "TokenStore"]  # what `import *` gave when this was a module

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from ...base.arrays import ArrayReader
+from ...base.arrays import ArrayReader, blocks
 from ...base.errors import Message, Option
 from ...base.files import read_json
 from ...sources.documents import Document
 from ...sources.kinds import Source, TextSource
 from ...sources.locations import SourceFile, shown
-from .json_column import JsonColumn, blocks
+from .json_column import JsonColumn
 from .shards import ShardReader, shards_of
 from .work.segments import narrowest
 from ..tokenizers.encoders import Encoder

@@ -17,7 +17,7 @@ import torch
 from fastai.text.data import TensorText
 from numpy.typing import DTypeLike
 
-from ...base.arrays import ArrayReader
+from ...base.arrays import ArrayReader, blocks
 from ...base.files import read_json
 from ...base.sizes import parse_size
 from ...sources.decoding import MAX_DOC_SIZE, TextReader, describe_origin
@@ -25,7 +25,7 @@ from ...sources.kinds import IdSource, TextSource
 from .build import Build, as_vocab
 from .cache import REBUILD, mark_in_use, store_folder
 from .foreign import ForeignFile, check_unchanged
-from .json_column import JsonColumn, blocks, convert
+from .json_column import JsonColumn, convert
 from .reuse import encoder_to_build_with, obtain_store
 from .shards import ShardReader, find_damage, shards_of
 from ..tokenizers.encoders import make_encoder

@@ -4,9 +4,3 @@
 
 # %% auto #0
 __all__ = []
-
-# %% ../../../nbs/api/text/tokenizers/index.ipynb #f5709ebf
-from ..._moved import forward
-
-# %% ../../../nbs/api/text/tokenizers/index.ipynb #430cadae
-__getattr__ = forward(__name__)

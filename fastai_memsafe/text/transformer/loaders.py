@@ -17,8 +17,9 @@ from fastai.data.block import CategoryBlock
 from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
-from ..datasets import StoredDataset, Subsets
-from fastai_memsafe.text.inputs import (
+from ...sampling.selections import Everything
+from ..loader import LOADER_OPTIONS, refuse_unknown
+from fastai_memsafe.text.source_options import (
     CsvInput,
     DatasetInput,
     FilesInput,
@@ -27,8 +28,7 @@ from fastai_memsafe.text.inputs import (
     SplitStore,
     StoreInput,
 )
-from ..loader import LOADER_OPTIONS, refuse_unknown
-from ..sampling.selections import Everything
+from ..stored_dataset import StoredDataset, Subsets
 from ..targets import Labels, Targets, choose_block
 from ..test_sets import ReadOptions, make_test_set
 from ..tokenizers.encoders import make_encoder

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from ...loading.token_means import IGNORED
-from ..datasets import StoredDataset, TextDataset
-from ..sampling.corpus import SweptCorpus, corpus_of, framing_for
-from ..sampling.stream import Corpus
+from ..corpus import Corpus, SweptCorpus, corpus_of, framing_for
+from ..stored_dataset import StoredDataset, TextDataset
 from .masking import Masker, masking_key
 from .tasks import Inputs, TransformerTask
 

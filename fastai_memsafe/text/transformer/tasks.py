@@ -16,7 +16,7 @@ from fastai.data.load import fa_collate
 from torch import Tensor
 
 from ...loading.token_means import IGNORED
-from ..datasets import Task, check_max_len
+from ..stored_dataset import Task, check_max_len
 from ..tokenizers.special_tokens import SpecialTokens
 
 # %% ../../../nbs/api/text/transformer/tasks.ipynb #ccfa23ac
