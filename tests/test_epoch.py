@@ -15,7 +15,7 @@ from fastai_memsafe.base.workers import WorkerLost
 from fastai_memsafe.loading import epoch as epochs
 from fastai_memsafe.loading.adapters import plan_for
 from fastai_memsafe.loading.epoch import Cursor, Epoch
-from fastai_memsafe.loading.losses import Losses, UnloadableBatch
+from fastai_memsafe.loading.lost_workers import WorkerWatch, UnloadableBatch
 from fastai_memsafe.loading.position import Position
 
 
@@ -160,7 +160,7 @@ def test_a_slow_worker_that_gets_on_or_computes_is_left_alone(bs, work, seconds)
     "cause, counts", [("killed", [8, 7, 3, 1]), ("shm", [8, 7, 3, 1, 0]), ("crashed", [8, 8]), ("hung", [8, 8])]
 )
 def test_losses_on_one_batch_lower_the_workers_and_then_raise(cause, counts):
-    losses, found = Losses(plan_for(DataLoader(range(8), bs=2)), 60, 0), [8]
+    losses, found = WorkerWatch(plan_for(DataLoader(range(8), bs=2)), 60, 0), [8]
     losses.positions = [Position(0)]
     with pytest.raises(UnloadableBatch):
         while True:

@@ -23,7 +23,7 @@ from ..base.internals import pinned
 from ..base.workers import Worker, WorkerLost, end_workers
 from .adapters import adapt
 from .loader_worker import BatchMaker, Timed, steps_of, tensor_bytes, timed_next
-from .losses import Losses
+from .lost_workers import WorkerWatch
 from .plan import Assignment, Batch, Plan
 
 # %% ../../nbs/api/loading/epoch.ipynb #7873fd70
@@ -65,7 +65,7 @@ class Epoch:
         self.done, kept = cursor or Cursor()
         self.workers: list[Worker] = []
         self.stats = Stats()
-        self.losses = Losses(plan, stall_after or STALL_SECONDS, self.loader.timeout)
+        self.watch = WorkerWatch(plan, stall_after or STALL_SECONDS, self.loader.timeout)
         self.seed = self.loader.draw_seed() if plan.seekable else 0
         self._end = plan.n_batches or 0
         self._keeps = kept is not None
@@ -113,7 +113,7 @@ class Epoch:
         began = time.perf_counter()
         workers = min(workers, len(todo)) if self._keeps or self.done < self._end else 0
         makers = [BatchMaker(self.plan, todo[i::workers], self.refill, i, workers, self.seed) for i in range(workers)]
-        self.losses.positions = [maker.position for maker in makers]
+        self.watch.positions = [maker.position for maker in makers]
         for maker in makers:
             self.workers = [*self.workers, Worker(maker, self.loader.context)]  # a new list: a thread may be reading it
         self.stats.waited += time.perf_counter() - began
@@ -143,7 +143,7 @@ class Epoch:
         "End all `workers` after one was `lost`, and return how many to go on with, or raise `UnloadableBatch`."
         self.kill()
         self.stop()
-        return self.losses.workers_after(lost, workers, fewest, self.done)
+        return self.watch.workers_after(lost, workers, fewest, self.done)
 
     def kill(self) -> None:
         "End the workers at once. Any thread may call this; `take` then raises `WorkerLost`."
@@ -180,7 +180,7 @@ class Epoch:
             worker.send()
         while turns:
             worker = workers[turn := turns.popleft()]
-            with self.losses.watching(worker, turn):
+            with self.watch.watching(worker, turn):
                 began, step = time.perf_counter(), worker.receive()
             worker.send()
             seconds = time.perf_counter() - began

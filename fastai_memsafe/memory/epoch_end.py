@@ -14,7 +14,7 @@ from fastai.learner import Learner
 
 from ..base.files import drafted
 from ..checkpoints.stops import leave_checkpoint
-from ..loading.losses import UnloadableBatch
+from ..loading.lost_workers import UnloadableBatch
 from .explain.history import EpochEnd, Note, Pass
 from .explain.report import NOISE, find_causes, forecast, speed_of
 from .fit_state import LoaderState, Run

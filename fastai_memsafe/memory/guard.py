@@ -29,7 +29,7 @@ from ..base.ranks import WHOLE, Share, current_share
 from ..base.sizes import MB, parse_size
 from ..checkpoints.stops import StopsFits
 from ..loading.adapters import adapt
-from ..loading.losses import UnloadableBatch
+from ..loading.lost_workers import UnloadableBatch
 from ..loading.passes import LoaderPass, coming_pass, put_back
 from ..loading.plan import Batch
 from .epoch_end import MemoryBudgetError, review_epoch, save_and_raise, stop_predictions

@@ -15,7 +15,7 @@ from .leaks.descriptors import unshared
 from .leaks.in_workers import search_workers
 from .measure.monitor import Monitor
 from .measure.processes import Reading
-from .pass_stats import Tally
+from .pass_meter import PassMeter
 from .policy import SHED_AT
 
 # %% ../../nbs/api/memory/leak_checks.ipynb #cf874e18
@@ -27,19 +27,21 @@ _LOADERS = {"training": "learn.dls.train", "validation": "learn.dls.valid", "pre
 class LeakChecks:
     "The checks of the pass `name`."
 
-    def __init__(self, name: str, run: Run, state: LoaderState, epoch: Epoch, tally: Tally, monitor: Monitor) -> None:
+    def __init__(
+        self, name: str, run: Run, state: LoaderState, epoch: Epoch, meter: PassMeter, monitor: Monitor
+    ) -> None:
         self.name, self.run, self.state = name, run, state
-        self.epoch, self.tally, self.monitor = epoch, tally, monitor
+        self.epoch, self.meter, self.monitor = epoch, meter, monitor
         self.started()
 
     def started(self) -> None:
         "New workers have begun."
-        self._started_at = self.tally.batches
+        self._started_at = self.meter.batches
         self._warm_size: int | None = None  # Their own memory, once each has made two batches
 
     def reach(self, end: str) -> None:
         "The pass is at its 'start' or its 'end'."
-        self.run.growth.reach(self.tally.here(), f"{self.name} {end}")
+        self.run.growth.reach(self.meter.here(), f"{self.name} {end}")
         self._announce()
 
     def before_batch(self, batch: Batch) -> Batch:
@@ -49,28 +51,28 @@ class LeakChecks:
 
     def after_batch(self) -> None:
         if self.run.growth.count_batch(self.name):
-            self.run.growth.examine(self.tally.here())
-            self.tally.interrupt()
+            self.run.growth.examine(self.meter.here())
+            self.meter.interrupt()
             self._announce()
         if n_files := self.run.files.past_alarm():
             self._limit_files(n_files)
-        if self.tally.workers and not self.state.searched and self._workers_grew():
+        if self.meter.workers and not self.state.searched and self._workers_grew():
             self._search_workers()
 
     def after_alarm(self, peak: Reading) -> None:
         "The workers were stopped at `peak`, so there is room to search one."
         own = peak.workers - peak.copied - peak.queued
-        if self.epoch.plan.seekable and own > max(self.tally.workers * WORKER_STEP, self._warm_size or 0) > 0:
+        if self.epoch.plan.seekable and own > max(self.meter.workers * WORKER_STEP, self._warm_size or 0) > 0:
             self._search_workers()
 
     def _workers_grew(self) -> bool:
-        last = self.tally.last
-        if last.iter < self._started_at + 2 * self.tally.workers:
+        last = self.meter.last
+        if last.iter < self._started_at + 2 * self.meter.workers:
             return False
         if self._warm_size is None:
             self._warm_size = last.own_worker_mem
-        has_room = last.mem + last.worker_mem / self.tally.workers < SHED_AT * last.limit
-        return has_room and last.own_worker_mem - self._warm_size > max(WORKERS_STEP, self.tally.workers * WORKER_STEP)
+        has_room = last.mem + last.worker_mem / self.meter.workers < SHED_AT * last.limit
+        return has_room and last.own_worker_mem - self._warm_size > max(WORKERS_STEP, self.meter.workers * WORKER_STEP)
 
     def _search_workers(self) -> None:
         if self.state.searched or not self.state.may_try or self.epoch.done < 3:
@@ -78,22 +80,22 @@ class LeakChecks:
         self.state.searched = True
         with self.monitor.lock:  # or the searching worker would count as one of the loader's
             findings = search_workers(self.epoch, _LOADERS[self.name], self.run.options.stall_after)
-        self.run.history.set_findings(self.tally.here(), (), findings)
-        self.tally.interrupt()
+        self.run.history.set_findings(self.meter.here(), (), findings)
+        self.meter.interrupt()
         self._announce()
 
     def _limit_files(self, n_files: int) -> None:
-        files, here = self.run.files, self.tally.here()
+        files, here = self.run.files, self.meter.here()
         finding = files.explain(n_files, self.run.roots())
         self.run.history.set_findings(here, ["files"], [finding])
-        self.tally.interrupt()
+        self.meter.interrupt()
         where = self.run.where(here)
         if not self.run.options.adapt:
             files.alarm = float("inf")
             self.run.say(Note(here, "advice", f"{where}: {finding}"))
         elif not files.many:
             files.set_last_alarm()
-            deed = " From here on, batches are copied out of shared memory." if self.tally.workers else ""
+            deed = " From here on, batches are copied out of shared memory." if self.meter.workers else ""
             self.run.tell(here, "advice", f"{where}: {finding.problem}{deed}")
         elif files.raise_limit():
             self.run.tell(here, "advice", f"{where}: raised the limit on open files to {files.limit}.")
@@ -102,7 +104,7 @@ class LeakChecks:
 
     def _announce(self) -> None:
         "Print each new leak that matters. The report and the log have them all."
-        here, start = self.tally.here(), self.run.start or self.tally.first
+        here, start = self.meter.here(), self.run.start or self.meter.first
         if here.mem - start.mem > WORTH_SAYING * (here.limit - start.mem):
             for key, finding in self.run.history.findings.items():
                 if finding.kind in ("leak", "worker leak", "native"):

@@ -17,7 +17,7 @@ from ..base.sizes import format_size
 from ..base.workers import Worker, WorkerLost
 from ..loading.epoch import Epoch
 from ..loading.iterables import IterablePlan
-from ..loading.losses import UnloadableBatch
+from ..loading.lost_workers import UnloadableBatch
 from ..loading.passes import LoaderPass
 from ..loading.plan import Batch
 from .explain.history import Sample
@@ -27,7 +27,7 @@ from .measure.monitor import Monitor, free_memory
 from .measure.processes import Reading
 from .measure.trial import Trial
 from .packing import loose_items
-from .pass_stats import Tally
+from .pass_meter import PassMeter
 from fastai_memsafe.memory.policy import (
     SHED_AT,
     Cost,
@@ -49,13 +49,13 @@ class Supervisor:
         self.run, self.state = run, state
         self.name = "prediction" if run.predicting else "training" if training else "validation"
         self.epoch = current.open(None if run.options.adapt else lambda: Epoch(IterablePlan(current.dl)))
-        self.epoch.losses.stall_after = run.options.stall_after
+        self.epoch.watch.stall_after = run.options.stall_after
         self.loader = self.epoch.loader
         if run.options.adapt and run.start is None:
             self._clear_up()
-        self.tally = Tally(run, epoch, training, self.epoch.stats, self.epoch.done)
+        self.meter = PassMeter(run, epoch, training, self.epoch.stats, self.epoch.done)
         self.monitor = Monitor(run.probe, self, wary=not (state.timing and state.cost))
-        self.checks = LeakChecks(self.name, run, state, self.epoch, self.tally, self.monitor)
+        self.checks = LeakChecks(self.name, run, state, self.epoch, self.meter, self.monitor)
         self.alarm: tuple[Reading, Limit] | None = None
         self._last_alarm: int | None = None  # The batch number of the last alarm
         self._workers_leak = False
@@ -80,19 +80,19 @@ class Supervisor:
         with ExitStack() as pauses:
             for worker in self.epoch.workers if pause else []:
                 pauses.enter_context(worker.paused())
-            return self._judge(*self.tally.read())
+            return self._judge(*self.meter.read())
 
     def _judge(self, reading: Reading, budget: Budget) -> float:
         "Raise the alarm if it is due, and return the bytes left before it."
         used, bounds = reading.main + reading.workers, self.state.bounds
-        workers = self.tally.workers if self.epoch.plan.seekable or self.epoch.workers else bounds.fewest
+        workers = self.meter.workers if self.epoch.plan.seekable or self.epoch.workers else bounds.fewest
         limit = budget.firm if self.run.overrun and workers <= bounds.fewest else budget.limit
         if limit is None:
             return math.inf
         if not self.run.options.adapt:
             if used > SHED_AT * limit.size:
                 text = f"memory reached {format_size(used)} of {limit}. With adapt=False nothing is done."
-                self.run.advise(self.tally.here(), "near", text)
+                self.run.advise(self.meter.here(), "near", text)
             return math.inf if "near" in self.run.told else SHED_AT * limit.size - used
         headroom = alarm_level(workers, bounds, limit) - used
         if headroom < 0:
@@ -103,9 +103,9 @@ class Supervisor:
     def tick(self) -> None:
         # The epoch itself names and replaces a worker of its own that hangs, unless it computes.
         patience = self.run.options.stall_after * (30 if self.epoch.workers else 1)
-        if (waiting := self.tally.waiting_for()) > patience and self._stall_told != self.tally.batches:
-            self._stall_told = self.tally.batches
-            here = self.tally.here()
+        if (waiting := self.meter.waiting_for()) > patience and self._stall_told != self.meter.batches:
+            self._stall_told = self.meter.batches
+            here = self.meter.here()
             text = f"{self.run.where(here)}: {_stall_text(self.name, here, waiting)}"
             self.run.tell(here, "stall", text, once=("stall", self.name))
 
@@ -120,24 +120,24 @@ class Supervisor:
     def _begin(self) -> None:
         state, workers, seekable = self.state, self.loader.workers, self.epoch.plan.seekable
         if not self.run.options.adapt:
-            self.tally.workers = workers
+            self.meter.workers = workers
             self.epoch.start(workers)
             return
         if not (seekable or self.run.predicting) and (caveat := state.caveat()):
-            self.run.advise(self.tally.here(), caveat, f"the {self.name} loader {caveat}.")
+            self.run.advise(self.meter.here(), caveat, f"the {self.name} loader {caveat}.")
         decision = Decision(workers) if state.fixed else self._choose(workers)
-        risky = worth_a_trial(decision.workers, self.tally.first.mem, self.tally.first_budget, seekable)
+        risky = worth_a_trial(decision.workers, self.meter.first.mem, self.meter.first_budget, seekable)
         brief = self.run.predicting and self.epoch.plan.n_batches in (0, 1, 2)  # so no more workers than that load
         if risky and state.cost is None and state.may_try and not brief:
             self._try_one_worker()
             decision = self._choose(workers)
         state.bounds.record(decision, workers, state.timing)
-        self._apply(self.tally.here(), workers, decision, restart=False)
+        self._apply(self.meter.here(), workers, decision, restart=False)
 
     def _choose(self, workers: int) -> Decision:
         state, cost = self.state, self.state.cost or Cost()
-        main = max(self.tally.first.mem, state.main_peak)
-        budget, cores = self.tally.first_budget, self.run.machine.cores
+        main = max(self.meter.first.mem, state.main_peak)
+        budget, cores = self.meter.first_budget, self.run.machine.cores
         return before_pass(workers, state.bounds, state.timing, cost, main, budget, cores, self.epoch.plan.seekable)
 
     def _try_one_worker(self) -> None:
@@ -145,7 +145,7 @@ class Supervisor:
         with self.monitor.lock:
             worker = Worker(Trial(self.epoch.plan, self.epoch.seed), self.loader.context)
             self.epoch.workers = [worker]
-            self.tally.workers = 1
+            self.meter.workers = 1
             self.monitor.count_from_here()
         n_batches = 1 if self.epoch.plan.seekable else 2  # an unplannable loader has no other way to time a batch
         with suppress(Exception):  # the real pass will meet the same trouble, and deal with it
@@ -154,12 +154,12 @@ class Supervisor:
                 if worker.wait(self.loader.timeout or self.run.options.stall_after) and (made := worker.receive()):
                     self.epoch.stats.batch_bytes, self.state.trial = made.value, made
         self.monitor.read()
-        spike = self.tally.last.worker_mem - self.tally.first.worker_mem + self.run.probe.fall_from_peak(worker.pid)
-        mem = max(self.tally.per_worker, spike) + self.loader.prefetch * self.epoch.stats.batch_bytes
+        spike = self.meter.last.worker_mem - self.meter.first.worker_mem + self.run.probe.fall_from_peak(worker.pid)
+        mem = max(self.meter.per_worker, spike) + self.loader.prefetch * self.epoch.stats.batch_bytes
         self.state.cost = Cost(mem, self.epoch.stats.batch_bytes, self.loader.prefetch)
         with self.monitor.lock:
             self.epoch.stop()
-            self.tally.workers = 0
+            self.meter.workers = 0
             self.alarm = None
 
     def _deliver(self) -> Iterator[Batch]:
@@ -172,7 +172,7 @@ class Supervisor:
                 self._relieve(*self.alarm)
                 continue
             try:
-                with self.tally.fetching():
+                with self.meter.fetching():
                     batch = self.epoch.take()
                     if batch is None:
                         raise StopIteration
@@ -181,30 +181,30 @@ class Supervisor:
             except Exception as error:
                 self._recover(error)
                 continue
-            if self.tally.batches in measured:
+            if self.meter.batches in measured:
                 self.monitor.read_soon()
             yield self.checks.before_batch(batch)
-            if self.tally.batches == n_batches:  # the workers are about to end
+            if self.meter.batches == n_batches:  # the workers are about to end
                 self.monitor.catch_up()
             self.checks.after_batch()
 
     def _relieve(self, peak: Reading, limit: Limit) -> None:
         with self.monitor.lock:
-            here, seekable = self.tally.here(), self.epoch.plan.seekable
-            workers = self.tally.workers if seekable else 0
+            here, seekable = self.meter.here(), self.epoch.plan.seekable
+            workers = self.meter.workers if seekable else 0
             if seekable:
                 self.epoch.stop()
             decision = self._free_and_decide(workers, peak, limit)
             if self.state.bounds.close:
                 self.state.bounds.close = self.state.bounds.may_close = False
             self.alarm = None
-            self._last_alarm = self.tally.batches
+            self._last_alarm = self.meter.batches
             self._workers_leak |= 0 < workers == decision.workers
-            self.tally.interrupt()
+            self.meter.interrupt()
             self.checks.after_alarm(peak)
             if decision.hopeless:
-                grew = len(self.epoch.losses.positions) == workers == 1
-                loading = f" The worker was loading {self.epoch.losses.describe(0)}." if grew else ""
+                grew = len(self.epoch.watch.positions) == workers == 1
+                loading = f" The worker was loading {self.epoch.watch.describe(0)}." if grew else ""
                 self.run.give_up(here, peak, limit, loading)
                 # If the fit goes on, then not in the main process.
                 self.state.bounds.fewest = max(self.state.bounds.fewest, workers)
@@ -214,10 +214,10 @@ class Supervisor:
     def _free_and_decide(self, workers: int, peak: Reading, limit: Limit) -> Decision:
         "Trim the heap. A full collection is far slower, and comes only if that is not enough."
         bounds, seekable = self.state.bounds, self.epoch.plan.seekable
-        delivered, repeated = self.tally.batches - (self._last_alarm or 0), self._last_alarm is not None
+        delivered, repeated = self.meter.batches - (self._last_alarm or 0), self._last_alarm is not None
         at_fewest = workers <= bounds.fewest
         before = peak.main if at_fewest else self.run.probe.main()
-        for fully in (False, True) if seekable or not self.tally.workers else (False,):
+        for fully in (False, True) if seekable or not self.meter.workers else (False,):
             free_memory(fully)
             freed = max(0, before - self.run.probe.main())
             allowed = bounds if seekable else replace(bounds, fewest=0)
@@ -232,23 +232,23 @@ class Supervisor:
     def _recover(self, error: Exception) -> None:
         "Go on after `error` from the loader if that is possible, and otherwise raise it."
         with self.monitor.lock:
-            workers, bounds, lost = self.tally.workers, self.state.bounds, isinstance(error, WorkerLost)
+            workers, bounds, lost = self.meter.workers, self.state.bounds, isinstance(error, WorkerLost)
             if lost and self.alarm:  # we killed it ourselves
                 return
-            can_repeat = self.epoch.done == self.tally.batches and (self.epoch.plan.seekable or not self.epoch.done)
+            can_repeat = self.epoch.done == self.meter.batches and (self.epoch.plan.seekable or not self.epoch.done)
             if workers and can_repeat and not (self.state.requested or bounds.fewest):  # as for data on a GPU
                 self.epoch.kill()
                 self.epoch.stop()
                 bounds.most = 0
                 reason = f"this loader cannot run in workers ({_last_line(error)})"
-                self._apply(self.tally.here(), workers, Decision(0, reason), restart=False)
+                self._apply(self.meter.here(), workers, Decision(0, reason), restart=False)
             elif isinstance(error, WorkerLost):
                 self._replace_workers(error)
             else:
                 raise error
 
     def _replace_workers(self, lost: WorkerLost) -> None:
-        here, workers, bounds = self.tally.here(), self.tally.workers, self.state.bounds
+        here, workers, bounds = self.meter.here(), self.meter.workers, self.state.bounds
         scarce = lost.cause in ("killed", "shm")
         try:
             fewer = self.epoch.recover(lost, workers, bounds.fewest)
@@ -284,20 +284,20 @@ class Supervisor:
     def _start(self, workers: int) -> None:
         with self.monitor.lock:  # a fork must not catch the thread holding a lock of Python's
             self.epoch.start(workers)
-            self.tally.started(workers)
+            self.meter.started(workers)
             self.checks.started()
             self.monitor.count_from_here()
 
     def _end(self) -> None:
         state = self.state
         method = (self.loader.context or multiprocessing).get_start_method(allow_none=True)
-        done = self.tally.finish(state.trial, loose_items(self.loader.dl), spawned=method not in ("fork", None))
+        done = self.meter.finish(state.trial, loose_items(self.loader.dl), spawned=method not in ("fork", None))
         if self.run.predicting and self.loader.workers != state.requested:  # the learner is handed back as it was
             self.loader.set_workers(state.requested)
         state.timing, state.main_peak, state.left = done.timing, done.main_peak, self.loader.workers
-        if self.tally.per_worker and not self._workers_leak:  # what a restart cures need not be planned for
+        if self.meter.per_worker and not self._workers_leak:  # what a restart cures need not be planned for
             known = state.cost or Cost()
-            state.cost = Cost(max(known.mem, self.tally.per_worker), self.epoch.stats.batch_bytes, self.loader.prefetch)
+            state.cost = Cost(max(known.mem, self.meter.per_worker), self.epoch.stats.batch_bytes, self.loader.prefetch)
 
 # %% ../../nbs/api/memory/supervisor.ipynb #7c725cde
 def _stall_text(name: str, at: Sample, seconds: float) -> str:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ...base.internals import plain_tensors
 from ...base.sizes import KB
-from .contents import Contents, Entries, members_of, reader_for
+from .contents import Contents, Elements, members_of, reader_for
 from .installed import Libraries, collector_paused, is_own, loaded_modules
 
 # %% ../../../nbs/api/memory/leaks/census.ipynb #03f7e28c
@@ -140,7 +140,7 @@ class _Walk:
         for entries in contents.unnamed:
             self._add_sample(entries, node, weight, _INNER_RUN if nested else _RUN)
 
-    def _add_sample(self, entries: Entries, node: _Node, weight: float, run: int) -> None:
+    def _add_sample(self, entries: Elements, node: _Node, weight: float, run: int) -> None:
         if entries.length <= max(4 * run, 32):
             runs = [(0, entries.length, weight)]
         else:
