@@ -15,7 +15,7 @@ from fastai_memsafe.base.workers import WorkerLost
 from fastai_memsafe.loading import epoch as epochs
 from fastai_memsafe.loading.adapters import plan_for
 from fastai_memsafe.loading.epoch import Cursor, Epoch
-from fastai_memsafe.loading.lost_workers import WorkerWatch, UnloadableBatch
+from fastai_memsafe.loading.lost_workers import UnloadableBatch, WorkerWatch
 from fastai_memsafe.loading.position import Position
 
 

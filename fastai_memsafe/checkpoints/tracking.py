@@ -11,11 +11,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from fastai.callback.core import Callback, CancelEpochException, CancelFitException, CancelValidException
+from fastai.callback.core import CancelEpochException, CancelFitException, CancelValidException
 from fastai.learner import Learner
 from fastcore.imports import noop
 
 from ..base.internals import Body, Stage, wrap_stages
+from ..base.learners import NotExported
 from .fit_files import State
 from .place import Place
 from .saver import Saver
@@ -195,7 +196,7 @@ class Tracker:
         self.on_rest()
 
 # %% ../../nbs/api/checkpoints/tracking.ipynb #952431b7
-class TracksFits(Callback):
+class TracksFits(NotExported):
     "A callback that has its learner's fits tracked."
 
     precedence = 0

@@ -169,7 +169,7 @@ class MemoryGuard(StopsFits):
                 del row[at : at + len(COLUMNS)]
 
     def __getstate__(self) -> dict[str, Any]:
-        "An export carries only the settings."
+        "A copy or a pickle carries only the settings."
         return {"learn": self.learn, "options": self.options._asdict(), "log_file": self.log_file}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

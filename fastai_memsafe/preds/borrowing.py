@@ -6,20 +6,16 @@
 __all__ = ['borrowed']
 
 # %% ../../nbs/api/preds/borrowing.ipynb #904496a8
-import math
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fastai.callback.core import Callback, CancelEpochException, CancelFitException, CancelValidException
-from fastai.callback.progress import ProgressCallback
-from fastai.learner import Learner, Recorder, ValueMetric
-from fastai.torch_core import get_model
+from fastai.learner import Learner
 from fastcore.foundation import L
-from fastcore.imports import noop
 
+from ..base.learners import outside_a_fit
 from .batch import Step, detach_locally
 
 # %% ../../nbs/api/preds/borrowing.ipynb #e267740c
@@ -40,34 +36,6 @@ class _Tap(Callback):
             self.taken["step"] = Step(self.learn)
 
 
-def _stands_down(cb: Callback) -> bool:
-    distributed = sys.modules.get("fastai.distributed")  # importing it needs accelerate
-    kinds = (ProgressCallback, distributed.DistributedTrainer) if distributed else ProgressCallback
-    return (
-        isinstance(cb, kinds) or getattr(type(cb), "remove_on_fetch", False) or vars(cb).get("remove_on_fetch", False)
-    )
-
-
-@contextmanager
-def _restoring(learn: Learner) -> Iterator[None]:
-    "Put back the attributes of the learner and of fastai's callbacks, and each module's mode."
-    cbs = list(learn.cbs)
-    stock_cbs = [cb for cb in cbs if type(cb).__module__.startswith("fastai.")]
-    states = [(owner, dict(vars(owner))) for owner in (learn, *stock_cbs)]
-    modes = [(module, module.training) for module in learn.model.modules()]
-    try:
-        yield
-    finally:
-        for cb in learn.cbs:
-            if cb not in cbs:
-                cb.learn = None
-        for owner, state in states:
-            vars(owner).clear()
-            vars(owner).update(state)
-        for module, mode in modes:
-            module.training = mode
-
-
 @contextmanager
 def borrowed(learn: Learner, cbs: Any = None) -> Iterator[None]:
     "Set `learn` up for predicting, with the extra callbacks `cbs`, and undo all of it afterwards."
@@ -76,22 +44,11 @@ def borrowed(learn: Learner, cbs: Any = None) -> Iterator[None]:
             "A streamed pass was started from inside another. If a callback starts it, give that callback "
             "`remove_on_fetch = True`, so that it sits the pass out."
         )
-    with learn.lock, _restoring(learn):
-        learn.cbs = L(cb for cb in learn.cbs if not _stands_down(cb))
-        # Callbacks may read the recorder, so they get a spare, whose metrics keep nothing.
-        learn.metrics = [ValueMetric(lambda: math.nan, metric.name) for metric in learn.metrics]
-        recorder = Recorder()
-        recorder.loss = ValueMetric(lambda: math.nan, "loss")  # a mean would wait for the GPU in each batch
-        learn.add_cbs([recorder, *L(cbs), _Tap()])
-        learn.model, learn.to_detach = get_model(learn.model), detach_locally
-        learn.logger, learn.create_mbar = noop, False
-        try:
-            learn(["before_fit", "before_epoch"])
+    try:
+        with outside_a_fit(learn, [*L(cbs), _Tap()]):
+            learn.to_detach = detach_locally
             yield
-            learn("after_epoch")
-        except (CancelValidException, CancelEpochException, CancelFitException) as error:
-            raise RuntimeError(
-                "A callback ended the pass before its last batch, so there is no result. Remove it while predicting."
-            ) from error
-        finally:
-            learn("after_fit")  # where callbacks remove their hooks
+    except (CancelValidException, CancelEpochException, CancelFitException) as error:
+        raise RuntimeError(
+            "A callback ended the pass before its last batch, so there is no result. Remove it while predicting."
+        ) from error

@@ -23,6 +23,7 @@ from fastai.learner import load_learner
 from fastai.metrics import mae
 from memory_learners import Numbers, assert_same_fit, make_learner
 
+from fastai_memsafe.checkpoints.callback import Checkpoints
 from fastai_memsafe.memory.explain.history import LOG_COLUMNS
 from fastai_memsafe.memory.guard import COLUMNS, MemoryGuard
 
@@ -136,14 +137,14 @@ def test_two_guards_are_one(tmp_path):
     assert log.limit.max() <= 3 * 2**30 and log.workers.max() == 1
 
 
-def test_an_export_carries_only_the_settings(tmp_path):
-    learn = make_learner(tmp_path, cbs=[MemoryGuard("64GB", max_workers=1, log="log.csv")])
+def test_an_export_holds_neither_the_guard_nor_checkpoints(tmp_path):
+    learn = make_learner(tmp_path, cbs=[MemoryGuard("64GB"), Checkpoints()])
     learn.fit(1)
-    learn.remove_cb(learn.seen).export()
-    guard = load_learner(tmp_path / "export.pkl").memory_guard
-    assert guard.options == learn.memory_guard.options
-    assert guard.log_file == "log.csv"
-    assert guard.history.empty and not learn.memory_guard.history.empty
+    cbs = list(learn.remove_cb(learn.seen).cbs)
+    learn.export()
+    assert b"fastai_memsafe" not in (tmp_path / "export.pkl").read_bytes()
+    assert torch.equal(load_learner(tmp_path / "export.pkl").get_preds(dl=learn.dls.valid)[0], learn.get_preds()[0])
+    assert list(learn.cbs) == cbs and learn.checkpoints in cbs and not learn.memory_guard.history.empty
     assert pickle.dumps(MemoryGuard()).count(b"fastai_memsafe") == 1  # one import path to keep for good
 
 
