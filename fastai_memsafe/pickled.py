@@ -35,10 +35,14 @@ from .text.targets import Labels, Targets
 from .text.tokenizers.huggingface import HuggingFaceTokenizer
 from .text.tokenizers.special_tokens import SpecialTokens
 from .text.transformer.batches import RowDL, WindowDL
-from .text.transformer.learner import TransformerLearner, _no_targets
+from .text.transformer.chunked_head import Head
+from .text.transformer.classify import ClassifyTask
+from .text.transformer.embed import EmbedTask, no_targets
+from .text.transformer.learner import TransformerLearner
 from .text.transformer.loaders import LazyTransformerDataLoaders
 from .text.transformer.masking import Masker
-from .text.transformer.model import TransformerModel, parameter_groups
+from .text.transformer.model import LanguageModel, TransformerModel, parameter_groups
+from .text.transformer.packed_tasks import CausalTask, MaskedTask
 from .text.transformer.packed_windows import WindowDataset
 from .text.transformer.pooling import Pooling
 from .text.transformer.tasks import TransformerTask
@@ -61,7 +65,9 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(HuggingFaceTokenizer._pieces, TopK._top),  # cloudpickle names the function of a bound method
     **_by_name(LazyLMDataLoader, LazySortedDL, LazyTextDataLoaders),
     **_by_name(LazyTransformerDataLoaders, Masker, RowDL, TransformerTask, WindowDataset, WindowDL),
-    **_by_name(Pooling, TokenLoss, TokenRecorder, TransformerLearner, TransformerModel, _no_targets, parameter_groups),
+    **_by_name(Pooling, TokenLoss, TokenRecorder, TransformerLearner, TransformerModel, parameter_groups),
+    **_by_name(CausalTask, ClassifyTask, EmbedTask, Head, LanguageModel, MaskedTask),
+    "_no_targets": no_targets,
 }
 
 # %% ../nbs/api/pickled.ipynb #2f82a945

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Body', 'Stage', 'worker_settings', 'declare_worker', 'seed_torch_worker', 'pinned', 'plain_tensors', 'saved_tensors',
-           'wrap_stages', 'forget_batch', 'wrap_distributed_loaders']
+           'wrap_stages', 'forget_batch', 'has_hooks', 'wrap_distributed_loaders']
 
 # %% ../../nbs/api/base/internals.ipynb #7884f457
 import random
@@ -81,6 +81,11 @@ def wrap_stages(run: Callable[[Learner, str, Stage, Body], None]) -> None:
 def forget_batch(learn: Learner) -> None:
     "Let go of the loader and the last batch, as at the end of a fit."
     learn._end_cleanup()
+
+# %% ../../nbs/api/base/internals.ipynb #b464b472
+def has_hooks(module: torch.nn.Module) -> bool:
+    "Whether a hook is given `module`'s output or its gradient."
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 # %% ../../nbs/api/base/internals.ipynb #e1da18c4
 def wrap_distributed_loaders(wrap: Callable[[Any, Any], Any]) -> None:

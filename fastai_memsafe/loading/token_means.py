@@ -7,6 +7,7 @@ __all__ = ['IGNORED', 'accumulate_over_tokens']
 
 # %% ../../nbs/api/loading/token_means.ipynb #738785cf
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,35 +24,47 @@ class _TokenRows:
 
     def __init__(self, learn: Any) -> None:
         self.learn = learn
-        self.counted = learn.yb[0].as_subclass(Tensor).flatten() != IGNORED
-        self.n_tokens = int(self.counted.sum())
-        self.y = self._rows(learn.yb[0])
+        targets = learn.yb[0]
+        # A transformer's logits may not have been computed, and then they give their rows themselves.
+        if deferred := getattr(learn.pred, "at_targets", lambda _: None)(targets):
+            self.places, self.pred = deferred
+        else:
+            self.places = (targets.as_subclass(Tensor).flatten() != IGNORED).nonzero()[:, 0]
+        self.y = self._rows(targets)
         self.yb = (self.y,)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.learn, name)
 
-    @property
+    @cached_property
     def pred(self) -> Tensor:
         return self._rows(self.learn.pred)
 
     def _rows(self, values: Tensor) -> Tensor:
         values = values.flatten(0, 1)
-        if self.counted[: self.n_tokens].all():  # a slice spares a copy of the logits
-            return values[: self.n_tokens]
-        return values[self.counted]
+        return values if len(self.places) == len(values) else values[self.places]
 
 # %% ../../nbs/api/loading/token_means.ipynb #81ae178d
-def accumulate_over_tokens(metric: Metric, learn: Any) -> None:
-    "`metric.accumulate(learn)`, for a batch that has a target for each token."
-    if not _has_token_targets(learn):
-        metric.accumulate(learn)
-    elif isinstance(metric, AvgLoss | AvgMetric) and type(metric).reset in (AvgLoss.reset, AvgMetric.reset):
-        total, count = learn.to_detach(_total_and_count(metric, _TokenRows(learn))).sum(0)
-        metric.total = metric.total + total
-        metric.count += int(count)
-    else:
-        metric.accumulate(_TokenRows(learn))
+def accumulate_over_tokens(metrics: Metric | list[Metric], learn: Any) -> None:
+    "`metric.accumulate(learn)` for each of `metrics`, for a batch that has a target for each token."
+    metrics = metrics if isinstance(metrics, list) else [metrics]
+    tokens = _TokenRows(learn) if metrics and _has_token_targets(learn) else None
+    means = []
+    for metric in metrics:
+        if (
+            tokens
+            and isinstance(metric, AvgLoss | AvgMetric)
+            and type(metric).reset in (AvgLoss.reset, AvgMetric.reset)
+        ):
+            means.append(metric)
+        else:
+            metric.accumulate(tokens or learn)
+    if tokens and means:
+        vars(tokens)["to_detach"] = lambda value, cpu=True, gather=True: to_detach(value, cpu=False, gather=False)
+        sums = torch.stack([_total_and_count(metric, tokens) for metric in means])
+        for metric, (total, count) in zip(means, learn.to_detach(sums[None]).double().sum(0), strict=True):
+            metric.total = metric.total + total
+            metric.count += int(count)
 
 
 def _has_token_targets(learn: Any) -> bool:
@@ -64,7 +77,7 @@ def _has_token_targets(learn: Any) -> bool:
 def _total_and_count(metric: Metric, tokens: _TokenRows) -> Tensor:
     batch = copy(metric)
     batch.reset()
-    if tokens.n_tokens:
-        vars(tokens)["to_detach"] = lambda value, cpu=True, gather=True: to_detach(value, cpu, gather=False)
+    if len(tokens.places):
         batch.accumulate(tokens)
-    return torch.tensor([[float(batch.total), batch.count]], dtype=torch.float64)
+    parts = (torch.as_tensor(part, device=tokens.places.device) for part in (batch.total, batch.count))
+    return torch.stack([part.as_subclass(Tensor).float().reshape(()) for part in parts])

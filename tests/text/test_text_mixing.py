@@ -18,8 +18,7 @@ from fastai_memsafe.text.rnn.classifier import LazySortedDL
 from fastai_memsafe.text.store_splits import mix, random_split
 from fastai_memsafe.text.store_tokenizer import Coder, encoder_for
 from fastai_memsafe.text.stored_dataset import StoredDataset, Task
-from fastai_memsafe.text.transformer.batches import RowDL, WindowDL
-from fastai_memsafe.text.transformer.tasks import TransformerTask
+from fastai_memsafe.text.transformer.loaders import TASKS
 
 KINDS = ["rnn", "rnn classifier", "causal", "embed"]
 
@@ -49,8 +48,8 @@ def train_loader(kind, stores, weights):
         if kind == "rnn":
             return LazyLMDataLoader(dataset, seq_len=16, **options)
         return LazySortedDL(dataset, before_batch=Pad_Chunk(pad_idx=0), **options)
-    task = TransformerTask(Coder(store, encoder_for(store, gpt_tokenizer(), None)), kind=kind, max_len=32)
-    return (WindowDL if task.packs else RowDL)(StoredDataset(store, task, train, split_idx=0), **options)
+    task = TASKS[kind](coder=Coder(store, encoder_for(store, gpt_tokenizer(), None)), max_len=32)
+    return task.loader(StoredDataset(store, task, train, split_idx=0), **options)
 
 
 def test_joined_stores_keep_their_documents_and_their_splits(stores):

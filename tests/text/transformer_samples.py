@@ -67,7 +67,7 @@ def loaders(task, tok=None, df=None, **kwargs):
 def learner(dls, model=None, **kwargs):
     heads = {"masked": "ForMaskedLM", "classify": "ForSequenceClassification", "embed": "Model"}
     if model is None:
-        model = gpt() if dls.task.kind == "causal" else bert(heads[dls.task.kind])
+        model = gpt() if dls.task.name == "causal" else bert(heads[dls.task.name])
     learn = transformer_learner(dls, model, **kwargs)
     learn.create_mbar = False
     learn.remove_cbs([cb for cb in learn.cbs if cb.name == "progress"])

@@ -7,42 +7,50 @@ __all__ = ['TransformerLearner', 'transformer_learner']
 
 # %% ../../../nbs/api/text/transformer/learner.ipynb #9ea587c0
 import os
-from typing import Any, NoReturn
+from collections.abc import Callable
+from inspect import signature
+from pathlib import Path
+from typing import Any
 
 import fastai.callback.schedule  # noqa: F401  (adds `fine_tune`)
 import numpy as np
 import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from fastai.torch_core import TitledStr, get_model
+from fastai.losses import CrossEntropyLossFlat
+from fastai.torch_core import get_model, rank_distrib
 from fastcore.meta import delegates
 from torch import Tensor, nn
 
-from ...base.nests import map_leaves
-from fastai_memsafe.text.transformer.model import (
-    TransformerModel,
-    check_fits,
-    check_head,
-    max_positions,
-    parameter_groups,
-)
-from .pooling import Pooling
-from .pretrained import load_model
+from ...base.files import local_path
+from ...base.internals import has_hooks
+from ...base.nests import leaves, map_leaves
+from .deferred_logits import DeferredLogits, LogitSource
+from .embed import no_targets
+from .model import LanguageModel, TransformerModel, check_fits, parameter_groups
 from .tasks import TransformerTask
-from .token_loss import TokenLoss, record_over_tokens
+from .token_loss import TokenLoss, record_over_tokens, weigh_by_targets
 
 # %% ../../../nbs/api/text/transformer/learner.ipynb #3a3be451
 class TransformerLearner(Learner):
     "What `transformer_learner` returns."
 
     @property
+    def wrapper(self) -> TransformerModel:
+        "`model`, without what `distrib_ctx` puts around it."
+        return get_model(self.model)
+
+    @property
     def hf_model(self) -> Any:
-        "The transformers model, for `save_pretrained` or `generate`."
-        return get_model(self.model).hf_model
+        "The transformers model, as for `generate`."
+        return self.wrapper.hf_model
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
-        if self.dls.task.kind == "embed":
-            _no_targets()
+        if self.loss_func is no_targets:
+            no_targets()
+        if self.wrapper.adapter == []:
+            raise ValueError("This peft model has nothing to train. Load its adapter with is_trainable=True.")
+        self.wrapper.widen(leaves(self.splitter(self.wrapper)))
         super().fit(*args, **kwargs)
 
     def fine_tune(
@@ -68,89 +76,100 @@ class TransformerLearner(Learner):
 
     def predict(self, item: Any, *args: Any, **kwargs: Any) -> Any:
         "For one text: its label as in fastai, its continuation, the text with its masks filled, or its vector."
-        match self.dls.task.kind:
-            case "causal":
-                return self._continue(item, *args, **kwargs)
-            case "masked":
-                return self._fill(item, *args, **kwargs)
-            case "embed":
-                return self.get_preds(dl=self.dls.test_dl([item], *args, **kwargs))[0][0]
-        return super().predict(item, *args, **kwargs)
+        return self.dls.task.predict(self, item, *args, **kwargs)
 
-    def _continue(self, text: str, max_new_tokens: int = 20, **options: Any) -> str:
-        task = self.dls.task
-        ids = task.coder.encode(text).tolist()
-        ids = ids[: len(ids) - len(task.tokens.after)] or [task.tokens.end]
-        room = (max_positions(self.hf_model) or len(ids) + max_new_tokens) - max_new_tokens
-        if room < 1:
-            raise ValueError(f"The model has {max_positions(self.hf_model)} positions. Lower max_new_tokens.")
-        inputs = self._inputs(ids[-room:])
-        options = {"pad_token_id": task.pad_id, "eos_token_id": task.tokens.end, **options}
-        whole = self.hf_model.generate(**inputs, max_new_tokens=max_new_tokens, **options)[0].tolist()
-        decode = task.coder.hugging_face.backend.decode  # of both together, since a token's space may depend on it
-        return TitledStr(text + decode(whole)[len(decode(ids[-room:])) :])
+    def save_pretrained(self, folder: str | os.PathLike) -> Path:
+        "Save the model or its adapter, the tokenizer, the class names and the pooling, for transformers to load."
+        path = local_path(folder)
+        if not rank_distrib():
+            path.mkdir(parents=True, exist_ok=True)
+            self.dls.task.save(self.wrapper, path)
+        return path
 
-    def _fill(self, text: str) -> str:
-        task = self.dls.task
-        encoded = task.coder.encode(text)
-        if len(encoded) > task.max_len:
-            raise ValueError(f"The text has {len(encoded):,} tokens, more than max_len={task.max_len}. Shorten it.")
-        inputs = self._inputs(encoded.tolist())
-        ids = inputs["input_ids"][0]
-        if not (is_mask := ids == task.tokens.mask).any():
-            raise ValueError(f"The text has nothing to fill. Put {task.coder.vocab[task.tokens.mask]} in it.")
-        with torch.no_grad():
-            filled = self.model(inputs)[0, :, : len(task.coder.vocab)].argmax(1).where(is_mask, ids)
-        return TitledStr(task.coder.hugging_face.backend.decode(filled.tolist()))
+    def _do_one_batch(self) -> None:
+        "fastai's own, but for the logits that are deferred and the weight of the batch's gradient."
+        self.pred = None  # or two outputs would be held during the forward pass
+        self.pred = _deferred_logits(self) if _can_defer(self) else self.model(*self.xb)
+        self("after_pred")
+        if len(self.yb):
+            self.loss_grad = self.loss_func(self.pred, *self.yb)
+            self.loss = self.loss_grad.clone()
+        self("after_loss")
+        if self.training and len(self.yb):
+            if isinstance(self.wrapper, LanguageModel) and isinstance(self.loss_func, CrossEntropyLossFlat):
+                weigh_by_targets(self)
+            self._do_grad_opt()
 
-    def _inputs(self, ids: list[int]) -> dict[str, Tensor]:
-        "One row, with the model made ready for it."
-        self.model.to(self.dls.device).eval()
-        row = torch.tensor([ids], device=self.hf_model.device)
-        return {"input_ids": row, "attention_mask": torch.ones_like(row)}
+    def _step(self) -> None:
+        if isinstance(self.pred, DeferredLogits) and self.pred.source:
+            self.pred.source.keep_weights()
+        super()._step()
+
+# %% ../../../nbs/api/text/transformer/learner.ipynb #df11198c
+def _can_defer(learn: TransformerLearner) -> bool:
+    model = learn.wrapper
+    if not (isinstance(model, LanguageModel) and model.head and isinstance(learn.loss_func, TokenLoss)):
+        return False
+    if isinstance(learn.model, nn.DataParallel) or getattr(learn.model, "find_unused_parameters", False):
+        return False
+    return (
+        len(learn.xb) == 1 and not (has_hooks(learn.model) or has_hooks(model)) and model.head.is_plain(model.hf_model)
+    )
 
 
-def _no_targets(*batch: Tensor) -> NoReturn:
-    raise TypeError("task='embed' has no targets to train on. To adapt the model, use task='masked' or 'classify'.")
+def _deferred_logits(learn: TransformerLearner) -> DeferredLogits:
+    head: Any = learn.wrapper.head
+    hidden = learn.model(learn.x, before_head=True)
+    layer = learn.hf_model.get_submodule(head.layer)
+    source = LogitSource(head, hidden, layer.weight, layer.bias, _loss_scale(learn, head.dtype))
+    if head.was_read and learn.iter and not learn.training:
+        source.compute()  # these will be read too, so the loss may as well use them
+    head.was_read = False
+    return DeferredLogits.of(source)
+
+
+def _loss_scale(learn: Learner, dtype: torch.dtype) -> Tensor | float:
+    "The factor that keeps small gradients from vanishing in float16."
+    if dtype != torch.float16 or not learn.training:
+        return 1.0
+    if scaler := getattr(learn, "scaler", None):
+        return scaler.scale(torch.ones((), device=learn.hf_model.device))
+    return getattr(getattr(learn, "non_native_mixed_precision", None), "loss_scale", 1.0)
 
 # %% ../../../nbs/api/text/transformer/learner.ipynb #ae7481d8
 @delegates(Learner.__init__)
 def transformer_learner(
     dls: DataLoaders,  # From `LazyTransformerDataLoaders`
-    model: str | os.PathLike | nn.Module,  # A name on the Hugging Face hub, a folder, or a loaded transformers model
+    model: str | os.PathLike | nn.Module,  # A name on the Hugging Face hub, a folder, or a transformers or peft model
     *,
     pool: str | None = None,  # For 'embed': 'mean', 'cls', 'max' or 'last'; by default the model's own, or the mean
     normalize: bool | None = None,  # For 'embed': whether vectors have length 1; by default the model's own, or not
+    loss_func: Callable | None = None,  # By default the task's
+    lr: float | slice = 5e-5,
+    splitter: Callable = parameter_groups,
     **kwargs: Any,
 ) -> TransformerLearner:
     "A learner of `model` for the task of `dls`."
     task = getattr(dls, "task", None)
     if not isinstance(task, TransformerTask):
         raise TypeError("These loaders are not for a transformer. Make them with `LazyTransformerDataLoaders`.")
-    if task.kind != "embed" and (pool is not None or normalize is not None):
-        raise TypeError(f"pool= and normalize= are for task='embed', not {task.kind!r}. Leave them out.")
-    hf_model: Any = load_model(model, task.kind, **_head(dls)) if isinstance(model, str | os.PathLike) else model
+    pooling = {name: value for name, value in {"pool": pool, "normalize": normalize}.items() if value is not None}
+    if pooling.keys() - signature(task.wrap).parameters:
+        raise TypeError(f"pool= and normalize= are for task='embed', not {task.name!r}. Leave them out.")
+    hf_model: Any = task.load(os.path.expanduser(model), dls) if isinstance(model, str | os.PathLike) else model
     if not hasattr(hf_model, "config"):
         raise TypeError(f"model takes a name, a folder or a transformers model, not a {type(model).__name__}.")
-    check_fits(hf_model, task)
-    pooling = Pooling.for_model(hf_model.name_or_path, pool, normalize) if task.kind == "embed" else None
-    wrapped = TransformerModel(hf_model, task, pooling)
-    check_head(wrapped, task, dls.c)
-    loss_func = TokenLoss() if task.packs else _no_targets if pooling else None
-    learn = TransformerLearner(
-        dls, wrapped, **{"loss_func": loss_func, "splitter": parameter_groups, "lr": 5e-5} | kwargs
-    )
-    return record_over_tokens(learn) if task.packs else learn
+    check_fits(hf_model, task.max_len, task.coder.vocab)
+    _move_to_device(hf_model, dls.device)
+    wrapper = task.wrap(hf_model, dls, **pooling)
+    learn = TransformerLearner(dls, wrapper, loss_func or task.loss(), lr=lr, splitter=splitter, **kwargs)
+    return record_over_tokens(learn) if isinstance(wrapper, LanguageModel) else learn
 
 
-def _head(dls: DataLoaders) -> dict[str, Any]:
-    "The settings of a classifier's new head, which `save_pretrained` keeps for other libraries."
-    if (targets := dls.task.targets) is None:
-        return {}
-    classes = getattr(targets.tfms, "vocab", None)
-    settings: dict[str, Any] = {"ignore_mismatched_sizes": True}
-    if classes is None:
-        return settings | {"num_labels": dls.c or 1, "problem_type": "regression"}
-    names = dict(enumerate(map(str, classes)))
-    problem = "multi_label_classification" if targets.several else "single_label_classification"
-    return settings | {"id2label": names, "label2id": {name: i for i, name in names.items()}, "problem_type": problem}
+def _move_to_device(hf_model: Any, device: Any) -> None:
+    "The task tries the model, and some kinds of attention run only on a GPU."
+    if device is None or hf_model.device.type != "cpu" or getattr(hf_model, "hf_device_map", None):
+        return
+    if torch.device(device).type == "cuda" and "LOCAL_RANK" in os.environ:  # until `distrib_ctx`, each rank has GPU 0
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    hf_model.to(device)

@@ -15,8 +15,7 @@ import torch
 from ...loading.token_means import IGNORED
 from ..corpus import Corpus, SweptCorpus, corpus_of, framing_for
 from ..stored_dataset import StoredDataset, TextDataset
-from .masking import Masker, masking_key
-from .tasks import Inputs, TransformerTask
+from .masking import masking_key
 
 # %% ../../../nbs/api/text/transformer/packed_windows.ipynb #a9f61e4f
 VALIDATION_KEY = masking_key(0)
@@ -25,14 +24,13 @@ VALIDATION_KEY = masking_key(0)
 class WindowDataset(TextDataset):
     "The windows of `documents`. An item is a row's ids and its targets."
 
-    task: TransformerTask
+    task: Any  # A `CausalTask` or a `MaskedTask`
 
     def __init__(self, documents: TextDataset) -> None:
         self.documents = documents
-        self.task = documents.task  # type: ignore[assignment]
+        self.task = documents.task
         self.split_idx = documents.split_idx
-        self.is_causal = self.task.kind == "causal"
-        self.step = self.task.max_len - (0 if self.is_causal else self.task.tokens.n_added)  # The text in a window
+        self.step = self.task.max_len - self.task.n_added(self.task.tokens)  # The text in a window
 
     def __len__(self) -> int:
         return -(-self._n_tokens // self.step)
@@ -65,7 +63,7 @@ class WindowDataset(TextDataset):
     @cached_property
     def corpus(self) -> Corpus:
         tokens, documents = self.task.tokens, self.documents
-        if self.is_causal:
+        if self.task.overlap:
             framing = framing_for(documents, tokens.end)
         else:
             framing = framing_for(documents, (tokens.end, *tokens.after)[-1], tokens.before, tokens.after)
@@ -76,7 +74,7 @@ class WindowDataset(TextDataset):
     def read(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The text of these `windows`, a row each, and how many of each row's tokens are inputs."
         stream, starts = self.corpus.in_order, windows * self.step
-        width = self.step + self.is_causal
+        width = self.step + self.task.overlap
         values = self.corpus.reader()(stream.pieces(starts, width)).values
         if len(values) < len(windows) * width:
             rows = np.zeros((len(windows), width), values.dtype)
@@ -84,13 +82,9 @@ class WindowDataset(TextDataset):
             values = rows
         return values.reshape(-1, width), np.minimum(self._n_tokens - starts, self.step)
 
-    def batch(self, text: np.ndarray, lens: np.ndarray, numbers: np.ndarray, key: int) -> tuple[Inputs, torch.Tensor]:
+    def batch(self, text: np.ndarray, lens: np.ndarray, numbers: np.ndarray, key: int) -> tuple[dict, torch.Tensor]:
         "The batch of what `read` gave. The rows' `numbers` and the `key` decide the masks."
-        if self.is_causal:
-            ids, targets = text[:, :-1].astype(np.int64, order="C"), text[:, 1:].astype(np.int64, order="C")
-        else:
-            ids, lens = self._enclosed(text, lens), lens + self.task.tokens.n_added
-            targets = self._masker(ids, numbers, key)
+        ids, targets, lens = self.task.windows(text, lens, numbers, key)
         mask = np.ones(ids.shape, np.int64)
         for row in np.flatnonzero(lens < self.task.max_len):
             ids[row, lens[row] :] = self.task.pad_id
@@ -111,23 +105,10 @@ class WindowDataset(TextDataset):
 
     def _item(self, i: int) -> tuple:
         "A dataset does not know the epoch, so in training it takes new masks from torch's generator."
-        is_random = self.split_idx == 0 and not self.is_causal
+        is_random = self.split_idx == 0 and self.task.draws_masks
         return self.window(i, int(torch.randint(2**62, ())) if is_random else VALIDATION_KEY)
-
-    def _enclosed(self, text: np.ndarray, lens: np.ndarray) -> np.ndarray:
-        before, after = self.task.tokens.before, self.task.tokens.after
-        ids = np.zeros((len(text), self.task.max_len), np.int64)
-        ids[:, : len(before)] = before
-        ids[:, len(before) : len(before) + self.step] = text
-        for column, token in enumerate(after, len(before)):
-            ids[np.arange(len(ids)), lens + column] = token
-        return ids
 
     @property
     def _n_tokens(self) -> int:
         "The tokens that are inputs. The very last is only a target, or else a closing token that the window adds."
-        return max(self.corpus.in_order.n_tokens - bool(self.is_causal or self.task.tokens.after), 0)
-
-    @cached_property
-    def _masker(self) -> Masker:
-        return Masker(self.task.tokens, len(self.task.coder.vocab), self.task.mask_pct)
+        return max(self.corpus.in_order.n_tokens - bool(self.task.overlap or self.task.tokens.after), 0)
