@@ -90,3 +90,18 @@ def test_wrap_distributed_loaders_comes_before_the_stock_wrapper(monkeypatch):
     trainer.learn.dl = stock
     trainer.before_validate()
     assert type(trainer.learn.dl) is DistributedDL
+
+
+def test_has_hooks_sees_forward_and_backward_hooks():
+    layer = torch.nn.Linear(1, 1)
+    for register in (layer.register_forward_hook, layer.register_full_backward_hook):
+        with register(print):
+            assert internals.has_hooks(layer)
+    assert not internals.has_hooks(layer)
+
+
+def test_a_batch_takes_the_private_steps_that_the_transformer_learner_replaces():
+    events = ("after_pred", "after_loss")
+    assert [name for name in Learner._do_one_batch.__code__.co_consts if isinstance(name, str)] == [*events]
+    assert "_do_grad_opt" in Learner._do_one_batch.__code__.co_names
+    assert "_step" in Learner._do_grad_opt.__code__.co_names

@@ -28,3 +28,13 @@ def test_vectors_of_rows_that_are_padded_on_the_left(device):
         return learner(dls, bert("Model", attn_implementation="eager")).get_preds_streamed(reducer=lambda b: b.preds)
 
     assert_close(vectors(device), vectors("cpu"), rtol=1e-3, atol=1e-3)
+
+
+def test_the_model_is_tried_on_the_device_and_ranks_get_its_tensors(device, monkeypatch):
+    model, seen, sent = bert(attn_implementation="eager"), set(), []
+    model.bert.register_forward_pre_hook(lambda module, args: seen.add(module.device.type))
+    learn = learner(loaders("masked", device=device), model, metrics=[Perplexity(), accuracy])
+    stock = learn.to_detach
+    monkeypatch.setattr(learn, "to_detach", lambda value: sent.append(value.device.type) or stock(value))
+    learn.validate()
+    assert seen == {device.type} and sent == [device.type] * len(learn.dls.valid)

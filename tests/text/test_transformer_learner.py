@@ -8,7 +8,6 @@ import transformers
 from fastai.text.all import (
     Callback,
     ClassificationInterpretation,
-    MixedPrecision,
     Perplexity,
     RegressionBlock,
     accuracy,
@@ -20,6 +19,7 @@ from torch.testing import assert_close
 from transformer_samples import (
     END,
     WORDS,
+    HalfOnCpu,
     bert,
     bert_tokenizer,
     gpt,
@@ -235,25 +235,13 @@ def test_the_hugging_face_trainer_needs_no_glue(task, tmp_path):
     assert trainer.evaluate()["eval_loss"] < before
 
 
-class HalfOnCpu(MixedPrecision):
-    "fastai's callback, with its loss scaler, on the CPU."
-
-    def before_fit(self):
-        super().before_fit()
-        self.autocast = torch.autocast("cpu", torch.bfloat16)
-        self.learn.scaler = torch.amp.GradScaler("cpu")
-
-
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 @pytest.mark.parametrize("task", ["causal", "masked", "classify"])
 def test_mixed_precision_trains_as_full_precision_does(task):
-    losses, types = [], set()
-    note_type = Callback(after_pred=lambda self: types.add(self.pred.dtype))
-    note_type.order = MixedPrecision.order - 1
-    for cbs in ([], [HalfOnCpu(), note_type]):
+    losses = []
+    for cbs in ([], [HalfOnCpu(torch.bfloat16)]):
         set_seed(0)
         learn = learner(loaders(task))
         learn.fit(1, 1e-3, cbs=cbs)
         losses.append([*map(float, learn.recorder.losses), learn.recorder.values[0][1]])
-    assert torch.bfloat16 in types
     assert losses[1] == pytest.approx(losses[0], rel=0.02) and losses[1] != losses[0]

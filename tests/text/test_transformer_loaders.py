@@ -165,12 +165,44 @@ def test_ready_made_ids_get_what_they_lack_and_no_more(tmp_path):
         ("causal", {"seq_len": 8}, "does not support seq_len=. Use max_len="),
         ("masked", {"mlm_probability": 0.2}, "Use mask_pct="),
         ("embed", {"valid_pct": 0.1}, "no split"),
+        ("causal", {"label_col": "label"}, "label_col= has no effect"),
+        ("causal", {"mask_pct": 0.2}, "mask_pct= has no effect.*task='masked'"),
+        ("masked", {"y_block": object}, "y_block= has no effect"),
+        ("classify", {"prompt": "query: "}, "prompt= has no effect"),
     ],
 )
 def test_bad_settings_are_refused_before_tokenizing(task, settings, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
         loaders(task, **settings, store=tmp_path / "store")
     assert not (tmp_path / "store").exists()
+
+
+def test_token_tags_do_not_pass_for_several_labels():
+    with pytest.raises(ValueError, match="a tag for each token"):
+        loaders("classify", df=reviews().assign(label=[["O", "NAME", "O"]] * 60))
+    assert loaders("classify", df=reviews().assign(label=[["b", "a"]] * 60)).c == 2
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("make_tokenizer", [bert_tokenizer, lambda **s: gpt_tokenizer(pad_token="<|endoftext|>", **s)])
+def test_padding_in_given_ids_is_not_text(make_tokenizer, side):
+    tok, df = make_tokenizer(padding_side=side), reviews(longest=12)
+    df["ids"] = tok(df.text.tolist(), padding="max_length", max_length=32).input_ids
+    given, tokenized = (loaders("classify", tok, df, bs=1, **source).valid for source in ({"ids_col": "ids"}, {}))
+    assert sorted(as_lists(given)) == sorted(as_lists(tokenized))
+
+
+@pytest.mark.parametrize("task", ["causal", "classify"])
+def test_another_sampler_gets_the_stores_by_their_weights(task, tmp_path):
+    tok = gpt_tokenizer()
+    stores = [
+        TokenStore.from_texts([f"{w} " * 30] * n, tmp_path / w, tok, n_workers=0) for w, n in (("w0", 90), ("w1", 10))
+    ]
+    labels = {"labels": [0, 1] * 50} if task == "classify" else {}
+    dls = LazyTransformerDataLoaders.from_store(stores, task=task, weights=[1, 9], bs=4, valid_pct=0, **labels)
+    loader = torch.utils.data.DataLoader(dls.train_ds, 4, shuffle=True, collate_fn=dls.collator)
+    counts = torch.cat([batch["input_ids"].flatten() for batch in loader]).bincount()
+    assert counts[7] / counts[6:].sum() == pytest.approx(0.9, abs=0.02)
 
 
 def test_the_blocks_of_one_huge_text_get_no_end_tokens(tmp_path):

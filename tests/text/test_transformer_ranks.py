@@ -7,8 +7,9 @@ import pickle
 import fastai.distributed  # noqa: F401
 import pytest
 import torch
-from fastai.text.all import Callback, F1Score, Perplexity, accuracy
-from transformer_samples import learner, loaders
+from fastai.text.all import Callback, CancelFitException, F1Score, GradientAccumulation, Perplexity, accuracy
+from torch.nn.functional import cross_entropy
+from transformer_samples import bert, learner, loaders
 
 pytestmark = pytest.mark.posix
 TASKS = ["causal", "masked", "classify"]
@@ -21,6 +22,22 @@ class Rows(Callback):
     def before_batch(self):
         if self.training:
             self.seen += map(tuple, self.x["input_ids"].tolist())
+
+
+class FirstGradient(Callback):
+    order = 100
+    batches = ()
+
+    def after_loss(self):
+        self.batches += ((self.x, self.y),)
+
+    def before_step(self):
+        self.gradient = torch.cat([p.grad.flatten() for p in self.model.parameters()])
+        raise CancelFitException
+
+
+def steady_bert():
+    return bert(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
 
 
 def make(task, folder):
@@ -41,6 +58,10 @@ def run_rank(rank, folder):
             scores = list(learn.validate())
             learn.fit(1, cbs=rows)
         results[task] = scores, rows.seen, torch.cat([p.flatten() for p in learn.model.parameters()]).tolist()
+    learn, first = learner(loaders("masked", bs=3, store=folder / "masked"), steady_bert()), FirstGradient()
+    with learn.distrib_ctx(sync_bn=False):
+        learn.fit(1, cbs=[GradientAccumulation(6), first])
+    results["step"] = first.batches, first.gradient
     (folder / f"{rank}.pkl").write_bytes(pickle.dumps(results))
 
 
@@ -57,3 +78,8 @@ def test_two_ranks_share_the_rows_and_validate_as_one_process(tmp_path):
         (scores, rows, weights), (other_scores, other_rows, other_weights) = first[task], second[task]
         assert scores == other_scores == pytest.approx(alone[task], rel=1e-5)
         assert len(rows) == len(other_rows) > 0 and not set(rows) & set(other_rows) and weights == other_weights
+
+    model, batches = steady_bert(), [*first["step"][0], *second["step"][0]]
+    logits, targets = torch.cat([model(**x).logits for x, _ in batches]), torch.cat([y for _, y in batches])
+    cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
+    torch.testing.assert_close(first["step"][1], torch.cat([p.grad.flatten() for p in model.parameters()]))

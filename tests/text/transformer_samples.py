@@ -5,6 +5,7 @@ import random
 import pandas as pd
 import torch
 import transformers
+from fastai.callback.fp16 import MixedPrecision
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fastai_memsafe.all import LazyTransformerDataLoaders, transformer_learner
@@ -47,6 +48,28 @@ def bert(head="ForMaskedLM", **settings):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"vocab_size": len(WORDS), "max_position_embeddings": 32, "initializer_range": 0.2}
     return getattr(transformers, f"Bert{head}")(transformers.BertConfig(**sizes | settings)).eval()
+
+
+def llama(family="Llama", head="ForCausalLM", **settings):
+    "A model of Llama's family, or of another that takes the same sizes."
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": len(WORDS), "initializer_range": 0.2}
+    config = getattr(transformers, f"{family}Config")(bos_token_id=END, eos_token_id=END, **sizes | settings)
+    return getattr(transformers, f"{family}{head}")(config).eval()
+
+
+class HalfOnCpu(MixedPrecision):
+    "fastai's callback, with its loss scaler, on the CPU."
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def before_fit(self):
+        super().before_fit()
+        self.autocast = torch.autocast("cpu", self.dtype)
+        self.learn.scaler = torch.amp.GradScaler("cpu", 1024.0)
 
 
 def reviews(n=60, longest=40, seed=0):

@@ -28,7 +28,7 @@ from .plain import encode
 _KEPT: dict[type, tuple[str, ...]] = {
     Recorder: ("lrs", "iters", "losses", "values", "hps", "log", "cancel_train", "cancel_valid"),
     TrackerCallback: ("best", "new_best", "wait", "last_saved_path"),
-    GradientAccumulation: ("count",),
+    GradientAccumulation: ("count", "n_targets"),  # a transformer's learner counts the second
     ParamScheduler: ("hps",),
     MixedPrecision: ("scales",),
     NonNativeMixedPrecision: ("loss_scale", "count"),

@@ -199,7 +199,7 @@ class DrawnDataset:
     def set_epoch(self, epoch: int) -> None:
         "Go on to the draws of epoch number `epoch`."
         self.dl.set_epoch(epoch)
-        self._mixture = self.dl.mixture()
+        self._mixture: Any = self.dl.mixture()
 
     def __len__(self) -> int:
         return len(self._mixture)

@@ -57,7 +57,7 @@ class Head:
         return torch.allclose(ours, own, atol=max(1e-3, 4 * torch.finfo(self.dtype).eps) * float(own.abs().max()))
 
     def is_plain(self, hf_model: Any) -> bool:
-        "Whether the layer is still an ordinary one, and no hook waits for its output or for that of a module around it."
+        "Whether the layer is an ordinary one, and no hook waits for its output or for that of a module around it."
         names = self.layer.split(".")
         modules = [hf_model.get_submodule(".".join(names[:depth])) for depth in range(len(names) + 1)]
         layer = modules[-1]

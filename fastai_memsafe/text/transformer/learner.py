@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from ...base.files import local_path
 from ...base.internals import has_hooks
 from ...base.nests import leaves, map_leaves
-from .deferred_logits import DeferredLogits, LogitSource
+from .deferred_logits import DeferredLogits, LogitSource, source_of
 from .embed import no_targets
 from .model import LanguageModel, TransformerModel, check_fits, parameter_groups
 from .tasks import TransformerTask
@@ -101,8 +101,8 @@ class TransformerLearner(Learner):
             self._do_grad_opt()
 
     def _step(self) -> None:
-        if isinstance(self.pred, DeferredLogits) and self.pred.source:
-            self.pred.source.keep_weights()
+        if source := source_of(self.pred):
+            source.keep_weights()
         super()._step()
 
 # %% ../../../nbs/api/text/transformer/learner.ipynb #df11198c

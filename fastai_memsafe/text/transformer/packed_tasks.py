@@ -103,7 +103,7 @@ class CausalTask(TokenTask):
         if not logits[0, 0].allclose(logits[-1, 0], atol=rounding):
             raise ValueError("This model sees later tokens, so it cannot learn to predict them. Use task='masked'.")
 
-    def predict(self, learn: Any, item: str, max_new_tokens: int = 20, **options: Any) -> str:  # type: ignore[override]
+    def predict(self, learn: Any, item: str, max_new_tokens: int = 20, **options: Any) -> str:
         "The text, continued."
         ids = self.coder.encode(item).tolist()
         ids = ids[: len(ids) - len(self.tokens.after)] or [self.tokens.end]
@@ -164,7 +164,7 @@ class MaskedTask(TokenTask):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_masker"}
 
-    def predict(self, learn: Any, item: str) -> str:  # type: ignore[override]
+    def predict(self, learn: Any, item: str) -> str:
         "The text, with its masks filled."
         encoded, mask = self.coder.encode(item), self.tokens.mask
         if len(encoded) > self.max_len:

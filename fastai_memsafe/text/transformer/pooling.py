@@ -98,10 +98,9 @@ class SentenceSettings:
                 f"{self.name} also has sentence-transformers modules that are not run here "
                 f"({', '.join(sorted(others))}), so its vectors would differ. Pass pool= to embed without them."
             )
-        stated = {"pooling_mode": pool or "mean"}
-        if pool is None and "Pooling" in self.modules:
-            if (stated := load_json(self.name, file := f"{self.modules['Pooling']}/config.json")) is None:
-                raise FileNotFoundError(f"{self.name} lacks {file}, which says how it pools. Pass pool=.")
+        file = f"{self.modules['Pooling']}/config.json" if pool is None and "Pooling" in self.modules else None
+        if (stated := load_json(self.name, file) if file else {"pooling_mode": pool or "mean"}) is None:
+            raise FileNotFoundError(f"{self.name} lacks {file}, which says how it pools. Pass pool=.")
         pools = listify(stated.get("pooling_mode")) or [how for how, key in POOLS.items() if stated.get(key)]
         pooling = Pooling(pools, "Normalize" in self.modules if normalize is None else normalize)
         pooling.n_skipped = 0 if stated.get("include_prompt", True) else n_prompt

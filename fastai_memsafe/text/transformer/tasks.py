@@ -91,7 +91,7 @@ class TransformerTask(Task):
         "Take over the tokenizer and the column names of `data`."
         self.coder = data.coder
         self.text_col, self.label_col = data.columns.get("text_col"), data.columns.get("label_col")
-        self.given_ids = data.store.tokenizer_entry is None or "ids_col" in data.store.recipe
+        self.given_ids = data.store.tokenizer_entry is None or self.text_col == []
 
     def datasets(self, data: SplitStore) -> list[TextDataset]:
         "The training and the validation set."
@@ -105,6 +105,10 @@ class TransformerTask(Task):
     def tokens(self) -> SpecialTokens:
         assert self.specials is not None  # the factory refuses any other tokenizer
         return self.specials
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.coder.hugging_face
 
     def identity(self) -> list:
         tokens = self.tokens

@@ -17,29 +17,23 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ...loading.token_means import IGNORED, accumulate_over_tokens
-from .deferred_logits import pending_source
+from .deferred_logits import source_of
 
 # %% ../../../nbs/api/text/transformer/token_loss.ipynb #1871ede6
 class TokenLoss(CrossEntropyLossFlat):
     "Cross-entropy that leaves deferred logits uncomputed. It is 0, not NaN, for a batch without a target."
 
     def __call__(self, logits: Tensor, targets: Tensor, **kwargs: Any) -> Tensor:
-        source, func = pending_source(logits), self.func
+        source, func = source_of(logits), self.func
         is_plain = func.weight is None and not func.label_smoothing and func.ignore_index == IGNORED
-        if source and is_plain and targets.shape == logits.shape[:-1]:
+        if source and source.logits is None and is_plain and targets.shape == logits.shape[:-1]:
             if self.reduction == "mean":
                 return source.scores(targets)[1].loss.clone()
             if self.reduction == "none" and not source.with_gradients:
                 places, scores = source.scores(targets)
                 return scores.losses.new_zeros(targets.numel()).index_copy_(0, places, scores.losses)
-        loss = super().__call__(source.compute() if source else self._values(logits), targets, **kwargs)
+        loss = super().__call__(source.compute() if source else logits, targets, **kwargs)
         return loss if loss.ndim else loss.where((targets != IGNORED).any(), 0)
-
-    @staticmethod
-    def _values(logits: Any) -> Tensor:
-        "`logits`, without counting as one who reads them."
-        source = getattr(logits, "source", None)
-        return source.compute() if source else logits
 
 # %% ../../../nbs/api/text/transformer/token_loss.ipynb #2141e916
 def weigh_by_targets(learn: Learner) -> None:
