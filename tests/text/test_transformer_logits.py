@@ -211,5 +211,7 @@ def test_a_bfloat16_model_takes_steps_that_its_own_type_would_lose(task, adapted
     trained = {name: p.float().clone() for name, p in model.named_parameters() if p.requires_grad}
     learn = learner(loaders(task, df=reviews(16)), model)
     learn.fit(1, 1e-6)
-    assert all((model.get_parameter(name) != old).float().mean() > 0.9 for name, old in trained.items() if "_proj" in name)
+    assert all(
+        (model.get_parameter(name) != old).float().mean() > 0.9 for name, old in trained.items() if "_proj" in name
+    )
     assert (model.get_input_embeddings().weight.dtype == torch.bfloat16) == adapted and learn.predict("w1 w2")
