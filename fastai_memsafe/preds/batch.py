@@ -7,7 +7,8 @@ __all__ = ['UNKNOWN_POSITIONS', 'map_tensors', 'to_cpu', 'detach_locally', 'Step
 
 # %% ../../nbs/api/preds/batch.ipynb #6c243c59
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from copy import copy
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from ..base.nests import batch_size, leaves, map_leaves
 from ..loading.plan import Batch
 from ..loading.token_means import IGNORED
 from .naming import Namer
-from .outputs.columns import ListReader
+from .trials import ListReader, other_rows
 
 # %% ../../nbs/api/preds/batch.ipynb #8c0a2990
 def map_tensors(fn: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -123,6 +124,8 @@ class PassInfo(NamedTuple):
     classes: list | None = None  # The names that the loaders know, which need not be those of the model's outputs
     token_targets: bool = False  # As in `Plan`
     own_windows: bool = False  # Whether rows are windows of our language model loader, whose means are over tokens
+    windows: bool = False  # Whether rows are windows of any recurrent language model's loader
+    run_trial: Callable[[Callable], Any] | None = None  # Does the work of `PredBatch.at_other_size`
 
 
 class PredBatch:
@@ -227,7 +230,23 @@ class PredBatch:
     def has_item_list(self) -> bool:
         "Whether the model's output is a list with an entry for each item."
         output = self.raw[0]
-        return isinstance(output, tuple | list) and self.info.lists.is_per_item((), output, len(self))
+        trial = partial(self.at_other_size, lambda batch: batch.raw[0])
+        return isinstance(output, tuple | list) and self.info.lists.is_per_item((), output, len(self), trial)
+
+    @property
+    def window_length(self) -> int:
+        "The number of tokens in each row of a language model's batch."
+        return self.step.xb[0].shape[1]
+
+    def at_other_size(self, fn: Callable[["PredBatch"], Any]) -> Any:
+        "What `fn` makes of this batch if it is predicted again with another number of rows."
+        if self.info.run_trial is None:
+            raise ValueError("This batch cannot be predicted again.")
+        return self.info.run_trial(fn)
+
+    def with_other_length(self) -> "PredBatch":
+        "This batch of a language model with a token fewer or more in each row. The model is not run for it."
+        return _CutWindows(self)
 
     @cached_property
     def _size(self) -> int:
@@ -253,11 +272,29 @@ class PredBatch:
         "`act` of the model's output. That is copied only if it is still the model's own memory, since it can be huge."
         output = map_tensors(lambda t: t.detach(), self.step.pred)
         storages = {t.untyped_storage().data_ptr() for t in _tensors(output)}
-        if isinstance(output, tuple | list) and not self.has_item_list and len(output) == 1:
+        if isinstance(output, tuple | list) and len(output) == 1 and not self.has_item_list:
             output = output[0]
         return map_tensors(
             lambda t: t.clone() if t.untyped_storage().data_ptr() in storages else t, _apply(act, output)
         )
+
+
+class _CutWindows(PredBatch):
+    def __init__(self, whole: PredBatch) -> None:
+        self._whole, self._tokens = whole, other_rows(whole.window_length).tolist()
+        step = copy(whole.step)
+        step.xb, step.yb, step.pred = self._cut((step.xb, step.yb, step.pred))
+        step.x, step.y = detuplify(step.xb), detuplify(step.yb)
+        layers = map_tensors(lambda t: self._cut(t) if t.ndim > 2 else t, whole._layer_outputs)
+        super().__init__(Batch(None, whole._idxs, number=whole.number), step, self._cut(whole._xb), layers, whole.info)
+
+    @cached_property
+    def _token_losses(self) -> Tensor:
+        return self._cut(self._whole._token_losses)
+
+    def _cut(self, nest: Any) -> Any:
+        shape = (len(self._whole), self._whole.window_length)
+        return map_tensors(lambda t: t[:, self._tokens] if t.shape[:2] == shape else t, nest)
 
 
 def _apply(fn: Callable, nest: Any) -> Any:

@@ -6,25 +6,30 @@
 __all__ = ['with_undoable_items', 'undo_flips']
 
 # %% ../../nbs/api/preds/flips.ipynb #2bff518c
-import warnings
 from copy import copy
 from typing import Any
 
 import torch
+from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
+from fastai.torch_core import TensorMask
 from fastai.vision.augment import (
     AffineCoordTfm,
     Dihedral,
     DihedralItem,
     Flip,
     FlipItem,
+    LightingTfm,
     RandomCrop,
     RandomResizedCrop,
     RandomResizedCropGPU,
-    RandTransform,
     Resize,
 )
 from fastai.vision.core import PointScaler
 from torch import Tensor
+
+from ..base.nests import leaves
+from .batch import PredBatch
+from .moved_pixels import moves_pixels, transforms_with_inputs
 
 # %% ../../nbs/api/preds/flips.ipynb #c75498c3
 def _refusal(tfm: Any) -> ValueError:
@@ -40,24 +45,27 @@ def _has_points(dl: Any) -> bool:
     return any(isinstance(tfm, PointScaler) for tfm in dl.after_item.fs)
 
 
-def _is_spatial(dl: Any, preds: Tensor) -> bool:
-    return preds.ndim == 4 and min(preds.shape[2:]) > 1 or _has_points(dl)
+def _is_spatial(dl: Any, batch: PredBatch) -> bool:
+    "Whether the predictions of `batch` have a height and a width, or are points."
+    preds, x = batch.preds, leaves(batch.step.xb)[0]
+    if preds.ndim == 3:  # a mask without its axis of classes, or a sequence
+        return isinstance(batch.step.y, TensorMask) or preds.shape[1:] == x.shape[2:] or _has_points(dl)
+    return (preds.ndim > 3 and min(preds.shape[-2:]) > 1) or _has_points(dl)
 
 # %% ../../nbs/api/preds/flips.ipynb #37fedae9
-def with_undoable_items(dl: Any, preds: Tensor) -> Any:
-    "`dl`; or, if its item transforms move the pixels of `preds`, a loader whose item transforms do not."
-    if not _is_spatial(dl, preds):
+_UNDONE = (AffineCoordTfm, FlipItem, DihedralItem, Resize)
+_IN_PLACE = (ToTensor, IntToFloatTensor, Normalize, LightingTfm)  # Nearly every loader has them, so they need no trial
+
+
+def with_undoable_items(dl: Any, batch: PredBatch) -> Any:
+    "`dl`; or, if its item transforms move the pixels of the predictions, a loader whose item transforms do not."
+    if not _is_spatial(dl, batch):
         return dl
-    kept, moved = [], []
-    for tfm in [*dl.after_item.fs, *dl.after_batch.fs]:
-        if isinstance(tfm, RandomCrop | RandomResizedCrop | RandomResizedCropGPU):
+    for tfm, value in transforms_with_inputs(dl, int(batch.idxs[0])):
+        is_crop = isinstance(tfm, RandomCrop | RandomResizedCrop | RandomResizedCropGPU)
+        if is_crop or (not isinstance(tfm, _UNDONE + _IN_PLACE) and moves_pixels(tfm, value)):
             raise _refusal(tfm)
-        if (isinstance(tfm, RandTransform) or tfm.split_idx == 0) and not type(tfm).__module__.startswith("fastai."):
-            warnings.warn(
-                f"Test-time augmentation takes it that `{type(tfm).__name__}` moves no pixels. If it does, the blend "
-                "is wrong: use fastai's `Flip` or `Dihedral`, which are undone.",
-                stacklevel=2,
-            )
+    kept, moved = [], []
     for tfm in dl.after_item.fs:
         if isinstance(tfm, FlipItem | DihedralItem):
             moved.append((Flip if isinstance(tfm, FlipItem) else Dihedral)(p=tfm.p))
@@ -77,9 +85,10 @@ def _draw_nothing(item: Any, split_idx: int) -> None:
     "Stands in for a transform's `before_call`."
 
 # %% ../../nbs/api/preds/flips.ipynb #5d8e0660
-def undo_flips(dl: Any, preds: Tensor) -> Tensor:
-    "The `preds` of the batch that `dl` has just made, as they lie on the plain images."
-    for tfm in reversed(dl.after_batch.fs) if _is_spatial(dl, preds) else ():
+def undo_flips(dl: Any, batch: PredBatch) -> Tensor:
+    "The predictions of the `batch` that `dl` has just made, as they lie on the plain images."
+    preds = batch.preds
+    for tfm in reversed(dl.after_batch.fs) if _is_spatial(dl, batch) else ():
         if not isinstance(tfm, AffineCoordTfm):
             continue
         matrices = tfm.mat.as_subclass(Tensor).cpu()

@@ -6,6 +6,7 @@
 __all__ = ['Deliver', 'is_stateful', 'layer_name', 'Loop']
 
 # %% ../../nbs/api/preds/loop.ipynb #b8d3dc86
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
@@ -18,11 +19,11 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.text.models.core import SentenceEncoder
 from fastai.torch_core import get_model
-from fastcore.imports import noop
-from fastprogress.fastprogress import progress_bar
 from torch import Tensor, nn
 
-from ..base.nests import leaves, map_leaves
+from ..base.console import Progress
+from ..base.generators import generators_restored
+from ..base.nests import batch_size, leaves, map_leaves
 from ..base.ranks import RankGroup
 from ..loading.adapters import adapt
 from ..loading.epoch import Cursor, Epoch
@@ -33,7 +34,7 @@ from .batch import PassInfo, PredBatch, map_tensors
 from .dict_batches import as_tuple
 from .dropped import Dropped
 from .naming import class_names, namer_of, plain_names
-from .outputs.columns import ListReader
+from .trials import ListReader, other_rows, pick_rows
 from .whole_pass import SequencePlan, plan_pass
 
 # %% ../../nbs/api/preds/loop.ipynb #5a33759d
@@ -47,7 +48,7 @@ def layer_name(model: nn.Module, layer: nn.Module | str) -> str:
     "The name of `layer`, a module of `model` or its name."
     modules = dict(get_model(model).named_modules(remove_duplicate=False))
     for name, module in modules.items():
-        if layer is module or layer == name:
+        if layer is module or layer in (name, name.replace("_orig_mod.", "")):  # which `torch.compile` adds
             return name
     names = ", ".join(repr(name) for name in list(modules)[1:][-12:])
     raise ValueError(f"The model has no layer {layer!r}. `learn.model.named_modules()` lists them; the last: {names}.")
@@ -88,6 +89,7 @@ class Loop:
         self.shows_bar = ranks.share.rank == 0 and any(isinstance(cb, ProgressCallback) for cb in learn.cbs)
         self.loaded = Batch(None, None)  # The batch that is being predicted
         self._lists = ListReader(per_item)
+        self._info = PassInfo(self._lists)
         self._layer_outputs: dict[str, list] = {name: [] for name in leaves(self.layer) if name is not None}
 
     def plan(self, dl: Any) -> Plan:
@@ -98,12 +100,13 @@ class Loop:
         "Predict the batches of `plan` from number `start` on, and `deliver` each. In a stream, `also` earlier ones."
         first = 0 if also else start
         with self._validating(plan) as current, ExitStack() as stack:
-            advance = stack.enter_context(_bar(plan.n_batches, first)) if self.shows_bar else noop
+            bar = stack.enter_context(Progress(self.shows_bar))
             current.opener = lambda: Epoch(plan, Cursor(first))
             for loaded in stack.enter_context(closing(current.batches())):
                 if loaded.number >= start or loaded.number in also:
                     self.predict(plan, loaded, deliver)
-                advance(loaded.number + 1)
+                done = loaded.number + 1
+                bar.update(done / plan.n_batches if plan.n_batches else None, f"{done:,} batches predicted")
                 self.ranks.check_in()
 
     def run_some(self, plan: Plan, numbers: Iterable[int], deliver: Deliver) -> None:
@@ -147,16 +150,46 @@ class Loop:
             self.loaded = Batch(None, None)
             learn.pred = None  # or two outputs would be alive during the next forward pass
 
+    def _run_trial(self, plan: Plan, fn: Callable[[PredBatch], Any]) -> Any:
+        "What `fn` makes of the batch in hand with another number of rows. The pass goes on as if without it."
+        loaded, learn, info, found = self.loaded, self.learn, self._info, list[Any]()
+        n_rows = batch_size(loaded.data) if loaded.idxs is None else len(loaded.idxs)
+        rows = other_rows(n_rows)
+        parts = loaded.data if isinstance(loaded.data, Mapping) else dict(enumerate(loaded.data))
+        parts = pick_rows(parts, rows, n_rows)
+        data = parts if isinstance(loaded.data, Mapping) else tuple(parts.values())
+        trial = Batch(data, None if loaded.idxs is None else loaded.idxs[rows], number=loaded.number)
+        state, dropped = dict(vars(learn)), self.dropped
+        self._info, self.dropped = info._replace(run_trial=None), Dropped()
+        try:
+            with generators_restored():
+                self.predict(plan, trial, lambda batch: found.append(fn(batch)))
+            return found[0]
+        finally:
+            vars(learn).update(state)
+            self.loaded, self._info, self.dropped = loaded, info, dropped
+
     @contextmanager
     def _validating(self, plan: Plan) -> Iterator[LoaderPass]:
         learn = self.learn
         learn.dl, learn.n_iter, learn.pred = plan.dl, plan.n_batches, None
         classes = None if plan.windows or plan.token_targets else plain_names(class_names(learn.dls, plan.dl))
         own_windows = bool(plan.windows) and isinstance(plan.dl, PlannedLoader)
+        run_trial = None if plan.windows or is_stateful(learn.model) else partial(self._run_trial, plan)
         self._info = PassInfo(
-            self._lists, self.act, self.layer, namer_of(plan), classes, plan.token_targets, own_windows
+            self._lists,
+            self.act,
+            self.layer,
+            namer_of(plan),
+            classes,
+            plan.token_targets,
+            own_windows,
+            bool(plan.windows),
+            run_trial,
         )
         with torch.no_grad(), ExitStack() as stack:
+            if self._layer_outputs and "torch._dynamo" in sys.modules:  # a compiled graph does not call new hooks
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             for name, outputs in self._layer_outputs.items():
                 stack.enter_context(learn.model.get_submodule(name).register_forward_hook(partial(_keep, outputs)))
             learn("before_validate")
@@ -182,19 +215,3 @@ class Loop:
 
 def _keep(outputs: list, module: nn.Module, inputs: Any, output: Any) -> None:
     outputs.append(map_tensors(_snapshot, output))
-
-
-@contextmanager
-def _bar(n_batches: int | None, start: int) -> Iterator[Callable[[int], None]]:
-    "A progress bar, as a function of the number of batches done."
-    if n_batches is not None and start >= n_batches:
-        yield noop
-        return
-    total = None if n_batches is None else n_batches - start
-    bar = progress_bar(None, total=total or "noinfer", leave=False)
-    bar.update(0)
-    try:
-        # fastprogress ends the bar at its total, and a loader's `len` may be too low.
-        yield lambda done: bar.update(done - start) if total is None or done - start < total else None
-    finally:
-        bar.on_iter_end()

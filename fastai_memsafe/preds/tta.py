@@ -101,10 +101,10 @@ class _Augmenter:
         if not self.checked:
             check_temp_space(2 * expected_bytes(self.job.plan, batch, [preds.numpy()]) // self.job.ranks.share.world)
             self.checked = True
-            if (dl := with_undoable_items(self.dl, preds)) is not self.dl:
+            if (dl := with_undoable_items(self.dl, batch)) is not self.dl:
                 self.dl = dl
                 raise _StartAgain
-        preds = undo_flips(self.dl, preds)
+        preds = undo_flips(self.dl, batch)
         if self.sums is not None:
             preds = torch.maximum(self._earlier(batch), preds) if self.use_max else self._earlier(batch) + preds
         sums.put([batch.idxs.numpy(), preds.numpy()])

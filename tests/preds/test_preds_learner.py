@@ -159,12 +159,12 @@ def test_a_pass_that_a_callback_cuts_short_is_no_result():
         points().get_preds_streamed(cbs=Batches({2: throw(CancelValidException())}))
 
 
-@pytest.mark.parametrize("dl, shown", [(None, "[1/6"), (iter(list(points_dl())), "[1/?")])
-def test_the_progress_bar(dl, shown, monkeypatch):
+@pytest.mark.parametrize("dl, share", [(None, 0.5), (iter(list(points_dl())), None)])
+def test_the_progress_bar(dl, share, monkeypatch):
     lines = []
-    monkeypatch.setattr("fastprogress.fastprogress.ConsoleProgressBar.on_update", lambda _, n, text: lines.append(text))
+    monkeypatch.setattr("fastai_memsafe.base.console.Progress._write_line", lambda _, *line: lines.append(line))
     learn = points()
     learn.get_preds_streamed()
     assert lines == []
     learn.add_cb(ProgressCallback()).get_preds_streamed(dl=dl)
-    assert any(shown in line for line in lines)
+    assert (lines[2][0], lines[2][2]) == (share, "3 batches predicted")

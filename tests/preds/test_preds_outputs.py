@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from fastai.vision.all import ImageDataLoaders, Learner, SigmoidRange, TfmdDL
@@ -127,6 +128,24 @@ def test_text_that_a_spreadsheet_would_run_is_escaped(tmp_path):
     assert read(path)["'=h"].tolist() == [f"'{text}" for text in texts[:5]] + texts[5:]
     learn.get_preds_streamed(dl=dl, reducer=ToTable(path, lambda _: {"=h": texts}, escape_formulas=False))
     assert read(path)["=h"].tolist() == texts
+
+
+def test_no_kind_of_column_holds_a_live_formula(tmp_path):
+    texts = pa.array(["=1+1"] * 4)
+    columns = {
+        "bytes": [b"=1+1"] * 4,
+        "fixed": texts.cast(pa.binary(4)),
+        "large": texts.cast(pa.large_binary()),
+        "dictionary": texts.dictionary_encode(),
+        "category": pd.Categorical(["=1+1"] * 4),
+        "chunked": pa.chunked_array([texts]),
+        "list": [["=1+1"]] * 4,
+        "list of bytes": [[b"=1+1"]] * 4,
+        "extension": pa.ExtensionArray.from_storage(pa.json_(), texts),
+    }
+    with pytest.warns(UserWarning, match="36 of the cells"):
+        result = points().get_preds_streamed(dl=points_dl(4), reducer=ToTable(tmp_path / "out.csv", lambda _: columns))
+    assert set(read(result).to_numpy().flat) == {"'=1+1"}
 
 
 @pytest.mark.parametrize(

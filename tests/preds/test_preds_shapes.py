@@ -1,7 +1,5 @@
 """Outputs with an entry for each item, dict batches, several layers and several loaders."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +7,7 @@ import torch
 import transformers
 from fastai.data.load import DataLoader
 from fastai.learner import AvgLoss
-from preds_learners import Points, assert_same, points, points_dl, tabular
+from preds_learners import Points, assert_same, language_model, points, points_dl, tabular
 from torch import nn
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset
@@ -48,19 +46,61 @@ def test_a_detector_gives_a_row_an_item(bs, stream, tmp_path):
     assert [row.tolist() for row in pd.read_parquet(table).scores] == [row["scores"].tolist() for row in expected]
 
 
-def test_a_list_that_could_be_heads_or_items_warns_until_told():
+class BestBoxes(nn.Linear):
+    "Its output for `n` items is `n` tensors of `n` rows, whether those are an item's boxes or a head's scores."
+
+    def __init__(self, n, per_item):
+        super().__init__(1, 1)
+        self.n, self.per_item = n, per_item
+
+    def forward(self, x):
+        return [row.repeat(self.n, 1) for row in x] if self.per_item else [x + head for head in range(self.n)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("n", [1, 2, 4])
+def test_a_list_that_could_be_heads_or_items_is_tried_on_another_batch_size(n, stream, tmp_path):
+    x = Points(8).x
+    dl = [(rows,) for rows in x.split(n)] if stream else TorchLoader([(row,) for row in x], batch_size=n)
+    reducers = [None, ToDisk(tmp_path / "out", "preds"), ToTable(tmp_path / "out.parquet")]
+    (preds, _), saved, table = points(BestBoxes(n, True), nn.MSELoss()).get_preds_streamed(dl=dl, reducer=reducers)
+    boxes = x[:, None].repeat(1, n, 1)
+    assert_same(
+        [preds, saved.preds, np.float32([[*map(list, row)] for row in pd.read_parquet(table).pred])], [boxes] * 3
+    )
+    heads, _ = points(BestBoxes(n, False), nn.MSELoss()).get_preds_streamed(dl=dl)
+    assert_same(heads, [x + head for head in range(n)])
+
+
+def test_a_reducers_list_is_tried_too_or_refused_until_told():
     learn, dl = points(), points_dl(8)
 
     def boxes(batch):
         return [torch.full((4, 2), i) for i in batch.idxs]
 
-    with pytest.warns(UserWarning, match="per_item=True"):
-        assert len(learn.get_preds_streamed(dl=dl, reducer=boxes)) == 4
-    with warnings.catch_warnings(action="error"):
-        assert len(learn.get_preds_streamed(dl=dl, reducer=boxes, per_item=False)) == 4
-        assert learn.get_preds_streamed(dl=dl, reducer=boxes, per_item=True)[:, 0, 0].tolist() == list(range(8))
-        heads = learn.get_preds_streamed(dl=points_dl(6), reducer=lambda batch: [batch.idxs, batch.idxs])
-        assert [head.tolist() for head in heads] == [list(range(6))] * 2
+    assert learn.get_preds_streamed(dl=dl, reducer=boxes)[:, 0, 0].tolist() == list(range(8))
+    assert learn.get_preds_streamed(dl=dl, reducer=lambda b: tuple(boxes(b)))[:, 0, 0].tolist() == list(range(8))
+    learn.model.reset = lambda: None  # so it must see no extra batch
+    with pytest.raises(ValueError, match="per_item=True"):
+        learn.get_preds_streamed(dl=dl, reducer=boxes)
+    assert len(learn.get_preds_streamed(dl=dl, reducer=boxes, per_item=False)) == 4
+    assert learn.get_preds_streamed(dl=dl, reducer=boxes, per_item=True)[:, 0, 0].tolist() == list(range(8))
+
+
+def test_a_language_models_values_for_a_window_are_not_taken_for_its_tokens():
+    learn = language_model()
+    windows = learn.get_preds_streamed(reducer=lambda batch: batch.preds.mean(1))
+    as_many, tokens = learn.get_preds_streamed(reducer=lambda batch: (batch.preds.mean(1)[:, :9], batch.token_losses))
+    assert learn.dls.valid.seq_len == 9 and torch.equal(as_many, windows[:, :9])
+    assert tokens.shape == learn.get_preds(reorder=False)[1].shape
+
+
+def test_a_layer_of_a_compiled_model():
+    learn = points()
+    expected, layer = learn.get_preds_streamed(layer="0")[0], learn.model[0]
+    learn.model = torch.compile(learn.model, backend="eager")
+    learn.validate()
+    assert_same([learn.get_preds_streamed(layer=given)[0] for given in (layer, "0")], [expected] * 2)
 
 
 def test_strings_and_lists_of_any_length():

@@ -1,5 +1,7 @@
 """`tta_streamed` beside `tta`, under the same seed."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from fastai.metrics import accuracy, accuracy_multi, mae
 from fastai.torch_core import set_seed
 from fastai.vision.all import (
     Brightness,
+    Contrast,
     DataBlock,
     Dihedral,
     Flip,
@@ -15,9 +18,14 @@ from fastai.vision.all import (
     IntToFloatTensor,
     Learner,
     MaskBlock,
+    PILImage,
+    RandomErasing,
     RandomResizedCrop,
+    RandTransform,
     Resize,
+    TensorImage,
     ToTensor,
+    Transform,
     aug_transforms,
 )
 from preds_learners import Batches, assert_same, multi_label, points, quiet, regression, throw, vision
@@ -135,6 +143,59 @@ def test_what_cannot_be_undone_in_a_mask_is_refused_and_the_remedy_works(tfms):
         learn.tta_streamed()
     remedy = {"item_tfms": [Resize(8), ToTensor], "batch_tfms": [IntToFloatTensor, Flip(), Brightness()]}
     preds, targs = learn.tta_streamed(n=2, **remedy)
+    assert torch.equal(preds.argmax(1), targs)
+
+
+class Own(RandTransform):
+    order = 20  # after the pixels are floats
+
+    def __init__(self, fn, p=0.5):
+        super().__init__(p=p)
+        self.fn = fn
+
+    def encodes(self, x: TensorImage):
+        return self.fn(x)
+
+
+class OwnItem(Transform):
+    "It draws from a generator of its own, as albumentations does."
+
+    split_idx = 0
+
+    def __init__(self, fn):
+        super().__init__()
+        self.fn, self.rng = fn, np.random.default_rng(0)
+
+    def encodes(self, x: PILImage):
+        return PILImage.create(self.fn(np.array(x), self.rng))
+
+
+@pytest.mark.parametrize(
+    "tfms",
+    [
+        {"batch_tfms": Own(lambda x: x.flip(-1), p=0.01)},
+        {"batch_tfms": Own(lambda x: x.transpose(-1, -2))},
+        {"batch_tfms": Own(lambda x: x.roll(1, -2))},
+        {"item_tfms": OwnItem(lambda x, rng: x[::-1].copy() if rng.random() < 0.3 else x)},
+    ],
+)
+def test_a_transform_of_ones_own_that_moves_pixels_is_refused(tfms):
+    with pytest.raises(ValueError, match="cannot undo `Own"):
+        perfect_segmenter(**tfms).tta_streamed()
+
+
+@pytest.mark.parametrize(
+    "tfms",
+    [
+        {"batch_tfms": [Own(lambda x: x + torch.randn_like(x) / 100), Contrast(), RandomErasing(p=0.1, sh=0.1)]},
+        {"batch_tfms": Own(lambda x: (8 * x + x.roll(1, -1) + x.roll(-1, -1)) / 10)},
+        {"item_tfms": OwnItem(lambda x, rng: (x * rng.uniform(0.9, 1)).astype(np.uint8))},
+    ],
+)
+def test_a_transform_of_ones_own_that_leaves_pixels_in_place_is_used(tfms):
+    learn = perfect_segmenter(**tfms)
+    with warnings.catch_warnings(action="error"):
+        preds, targs = seeded(learn.tta_streamed)
     assert torch.equal(preds.argmax(1), targs)
 
 

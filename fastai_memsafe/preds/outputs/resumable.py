@@ -26,7 +26,6 @@ from ..job import ALL_DONE, Job, RowReducer
 from .resume import Progress, Reached, batches_done, first_release_identity, redeal
 from .samples import Recheck, Sample, pick_samples, take_sample
 from .scratch import Record, Spool
-from ..whole_pass import count_items
 
 # %% ../../../nbs/api/preds/outputs/resumable.ipynb #d56c798e
 class _Opened(NamedTuple):
@@ -261,7 +260,7 @@ class Resumable(RowReducer):
         errors = [error for error in _errors_in(notes) if not seen[error.idx : error.idx + 1].any()]
         skipped = {i for note in notes for i in note.get("skipped", ()) if not seen[i : i + 1].any()}
         check_failures(errors, n_rows)
-        lost = count_items(self.job.plan) - n_rows - len(skipped | {error.idx for error in errors})
+        lost = self.job.plan.count_items() - n_rows - len(skipped | {error.idx for error in errors})
         skips_unknown = self.state.get("first_release") and self.job.loop.dropped.drops_skipped
         if lost > 0 and not skips_unknown:
             raise OSError(

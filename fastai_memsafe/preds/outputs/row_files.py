@@ -88,10 +88,9 @@ class Table:
             self._files.popitem()[1].close()
 
     def _fix_layout(self, rows: Rows) -> None:
-        window = (self.windows.length(int(rows.idxs[0])),) if self.windows else None
         for name, array in rows.arrays.items():
             shape = rows.shapes[name][0].tolist() if name in rows.shapes else list(array.shape[1:])
-            per_token = name not in rows.shapes and array.shape[1:2] == window
+            per_token = name in rows.per_token
             self.columns[name] = Column("S1" if array.dtype == TEXT else array.dtype.name, shape[per_token:], per_token)
         write_json(self.folder / "layout.json", {"fields": rows.fields, "columns": self.columns})
         self.fields = rows.fields

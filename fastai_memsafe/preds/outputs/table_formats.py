@@ -36,22 +36,25 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _NUMBERS = r"^( ?[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf|nan))( [-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf|nan))*$"
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def _as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if _is_list(column.type) and not pa.types.is_nested(column.type.value_type):
+    "`column` as numbers, booleans or strings, so that whatever is written as text can be checked as text."
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _as_cells(pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type))
+    if pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        return column
+    if not pa.types.is_nested(kind):  # bytes, dictionaries and all kinds of string
+        return column.cast(pa.string())
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and not pa.types.is_nested(kind.value_type):
         return pc.binary_join(column.cast(pa.list_(pa.string())), " ")
-    if pa.types.is_nested(column.type):
-        cells = [None if cell is None else json.dumps(cell, default=str) for cell in column.to_pylist()]
-        return pa.chunked_array([cells], pa.string())
-    return column
+    cells = [None if cell is None else json.dumps(cell, default=str) for cell in column.to_pylist()]
+    return pa.chunked_array([cells], pa.string())
 
 
 def _escaped(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, int]:
     "`column` with an apostrophe before each formula, and how many there were."
-    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+    if not pa.types.is_string(column.type):
         return column, 0
     is_formula = pc.match_substring_regex(column, _FORMULA)
     if not pc.any(is_formula).as_py():

@@ -20,7 +20,7 @@ from ...base.files import check_space
 from ...base.folders import is_held
 from ...identity.digest import digest
 from ..batch import PredBatch
-from .columns import ListReader, Rows, split_fields
+from .columns import RowMaker, Rows, split_fields
 from .dtypes import Narrower
 from .finish import Finisher
 from .load import NAMES, RAGGED_PARTS, SavedPreds, result_folder
@@ -59,7 +59,9 @@ class ToDisk(Resumable):
 
     def join(self) -> None:
         job = self.job
-        self._lists = ListReader(job.loop.per_item)
+        self._rows_of = RowMaker(
+            lambda batch: {field: getattr(batch, field) for field in self.fields}, job.loop.per_item
+        )
         self._has_checked = False
         self._table = None
         if job.ranks.share.rank == 0:
@@ -67,11 +69,11 @@ class ToDisk(Resumable):
             self._read_journals([path for path in self.journals() if path.name < f"rows-{self.writer}"])
 
     def write(self, batch: PredBatch) -> None:
-        rows = split_fields(batch.idxs.numpy(), {field: getattr(batch, field) for field in self.fields}, self._lists)
+        rows = self._rows_of(batch)
         rows = rows._replace(arrays=self.narrow(rows.arrays))
         if batch.info.namer and not self.state.get("first_release"):
             names = split_fields(rows.idxs, {NAMES: _as_names(batch.items)})
-            rows = Rows(rows.idxs, *(ours | theirs for ours, theirs in zip(rows[1:], names[1:], strict=True)))
+            rows = Rows(rows.idxs, *(ours | theirs for ours, theirs in zip(rows[1:4], names[1:4], strict=True)))
         if not self._has_checked:
             self._check_folder(batch, rows.arrays)
         if self._table:

@@ -52,7 +52,7 @@ def _as_column(values: Any) -> pa.Array:
         values = list(values)
         if not set(map(type, values)) <= {str, int, float}:
             values = list(map(_plain, values))
-    column = pa.array(values)
+    column = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
@@ -65,7 +65,7 @@ def _as_record_batch(columns: Any, n_rows: int) -> pa.RecordBatch:
     names, arrays = [str(name) for name in columns], []
     for name, values in columns.items():
         try:
-            arrays.append(values if isinstance(values, pa.Array) else _as_column(values))
+            arrays.append(_as_column(values))
             if len(arrays[-1]) != n_rows:
                 raise ValueError(f"it has {len(arrays[-1])} values")
         except (TypeError, ValueError, pa.ArrowException) as error:

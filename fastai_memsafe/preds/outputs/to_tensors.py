@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..batch import PredBatch, class_axis
 from ..job import Job, RowReducer
-from .columns import TEXT, ListReader, Rows, split_fields
+from .columns import TEXT, RowMaker, Rows
 from .finish import Finisher
 from .load import read_fields
 from .row_files import Table
@@ -38,17 +38,16 @@ class Gather(RowReducer):
     def begin(self, job: Job) -> int:
         folder = job.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="memsafe-", ignore_cleanup_errors=True))
         self.job = job
-        self.lists = ListReader(job.loop.per_item)
+        self.rows_of = RowMaker(self._fields, job.loop.per_item)
+        if isinstance(self.empty, tuple):  # so a pair needs no trial in a batch of two
+            self.rows_of.lists.decided[("rows",)] = False
         self.table = job.cleanup.enter_context(closing(Table(Path(folder), job.plan.windows)))
         self.outbox = job.cleanup.enter_context(closing(Spool()))  # What the other ranks have yet to get
         job.cleanup.callback(delattr, self, "job")
         return 0
 
     def update(self, batch: PredBatch) -> None:
-        idxs, rows, share = batch.idxs.numpy(), self.fn(batch), self.job.ranks.share
-        if rows is None:
-            raise ValueError("The reducer returned `None` for a batch. It must return one row for each item.")
-        rows = split_fields(idxs, {"rows": rows}, self.lists)
+        rows, share = self.rows_of(batch), self.job.ranks.share
         if self.table.fields is None:
             copies = 1 + self.job.loop.dropped.leaves_gaps + (share.world > 1)
             check_temp_space(expected_bytes(self.job.plan, batch, rows.arrays.values()) * copies)
@@ -67,6 +66,11 @@ class Gather(RowReducer):
             rows = _Tuple(rows) if isinstance(rows, tuple) else _Dict(rows) if isinstance(rows, dict) else rows
             vars(rows).update(idxs=fields["idxs"], errors=self.job.errors)
         return rows
+
+    def _fields(self, batch: PredBatch) -> dict[str, Any]:
+        if (rows := self.fn(batch)) is None:
+            raise ValueError("The reducer returned `None` for a batch. It must return one row for each item.")
+        return {"rows": rows}
 
     def _exchange(self) -> None:
         "Give every rank all rows, a few MB at a time. The ranks may share no disk."
