@@ -94,7 +94,7 @@ def _has_attribute(value: object, name: str) -> bool:
 
 def _narrowed(name: str, value: Any, steps: list[tuple[str, Any]]) -> tuple[str, Any]:
     "The part of `value` that `steps` go on to take, and its name."
-    kind, key = steps[0] if steps else ("", None)
+    kind, key = steps[0] if steps else ("", "")
     if kind in _ATTRIBUTE and _has_attribute(value, key) and not _is_library(value):
         return _narrowed(f"{name}.{key}", vars(value)[key], steps[1:])
     is_lookup = kind == "LOAD_CONST" and steps[1:2] and steps[1][0] in ("BINARY_SUBSCR", "BINARY_OP")
@@ -106,7 +106,8 @@ def _narrowed(name: str, value: Any, steps: list[tuple[str, Any]]) -> tuple[str,
 def values_read(function: FunctionType, with_caches: bool = False) -> dict[str, Any]:
     "The values that `function` takes from its globals and its closure, by name."
     scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_DEREF": closure_of(function)}
-    found, caches = {}, set()
+    found: dict[str, Any] = {}
+    caches = set()
     for steps in map(steps_of, nested(function.__code__)):
         for at, (kind, name) in enumerate(steps):
             if kind in scopes and name in scopes[kind]:

@@ -28,6 +28,7 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.foundation import L
+from fasttransform import Pipeline
 from torch import Tensor, nn
 
 from ..base.sizes import MB
@@ -49,7 +50,7 @@ def row_blocks(array: Any) -> Iterator[np.ndarray]:
     step = max(4 * MB // max(rows.dtype.itemsize * int(np.prod(rows.shape[1:])), 1), 1)
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
-        content = bytes_of(part) if isinstance(part, Tensor) else np.frombuffer(part.tobytes(), np.uint8)
+        content = bytes_of(part) if isinstance(part, Tensor) else np.frombuffer(np.asarray(part).tobytes(), np.uint8)
         yield content.reshape(len(part), len(content) // len(part))
         _release_pages(array)
 
@@ -138,9 +139,10 @@ def _object_parts(value: Any) -> Any:
     if type(value).__module__.startswith("plum"):
         return functions_in(value)
     try:
-        _, arguments, state, *entries = (*value.__reduce_ex__(4), None)
+        reduced = [*value.__reduce_ex__(4), None]
     except Exception:  # a lock, a socket, or another thing that belongs to one process
-        arguments, state, entries = (), vars_of(value), []
+        reduced = [None, (), vars_of(value)]
+    _, arguments, state, *entries = reduced
     if isinstance(state, dict):
         left_out = {*vars_of(value).keys() - settings_of(value).keys(), *_NOT_SETTINGS}
         state = {name: part for name, part in state.items() if name not in left_out}
@@ -165,6 +167,8 @@ def _parts(value: Any) -> Any:
             return value.__name__
         case re.Pattern():
             return [value.pattern, value.flags]
+        case Pipeline():
+            return value.fs
         case Learner():
             return value.model
         case DataLoaders():
@@ -252,7 +256,7 @@ class Hasher:
             yield self._spell(_parts(value))
 
     def _array_pieces(self, array: Any) -> Iterator[Any]:
-        if isinstance(array, nn.parameter.UninitializedTensorMixin) or getattr(array, "is_meta", False):
+        if nn.parameter.is_lazy(array) or getattr(array, "is_meta", False):
             return
         yield f"{getattr(array.dtype, 'str', array.dtype)} {tuple(array.shape)}"  # a NumPy type is slow to print
         if getattr(array.dtype, "hasobject", False):

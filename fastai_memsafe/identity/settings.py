@@ -75,6 +75,7 @@ def _methods(cls: type, name: str) -> list[FunctionType]:
     return [function for base in cls.__mro__ for function in functions_in(vars(base).get(name))]
 
 
+@lru_cache(1024)
 def _working_methods(cls: type) -> list[FunctionType]:
     defined = {name for base in cls.__mro__ for name in vars(base)} - {"__init__"}
     todo = set(filter(_WORKING.fullmatch, defined))
@@ -116,6 +117,17 @@ def fleeting_attributes(cls: type) -> frozenset[str]:
     return _own(found)
 
 
+def _kept_arguments(cls: type) -> set[str]:
+    "The attributes in which a call keeps an argument, whatever they held before, as `self.split_idx = split_idx` does."
+    entries = [function for function in _working_methods(cls) if _WORKING.fullmatch(function.__name__)]
+    return {
+        target
+        for function in entries
+        for target, value, fills in _assignments(function)
+        if not fills and ast.unparse(value) in function.__code__.co_varnames[1 : function.__code__.co_argcount]
+    }
+
+
 @lru_cache(1024)
 def state_attributes(cls: type) -> frozenset[str]:
     "The attributes that the working methods of `cls` change, and that do not come from its constructor's arguments."
@@ -130,7 +142,7 @@ def state_attributes(cls: type) -> frozenset[str]:
             is_derived = target in replaced and _variables(value) & (variables | given)
             if is_derived or ast.unparse(value) in variables:  # a cache may have the length of an argument
                 given.add(target)
-    return _own({one.target for one in changes} - given)
+    return _own({one.target for one in changes} - given | _kept_arguments(cls))
 
 
 def settings_of(owner: object) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class FileSet(Evidence):
     def of_sample(cls, sample: list[str], dates: np.ndarray) -> Self:
         "The evidence for a large set, from a `sample` that is the same in each run, and the `dates` of all its files."
         content = sum(_content(path, MB) * _weight(path) for path in sample) % 2**128
-        all_dates = hashlib.sha256(np.sort(dates)).hexdigest()[:32]
+        all_dates = hashlib.sha256(np.sort(dates).data).hexdigest()[:32]
         return cls(f"{content:x}", all_dates, sorted(Stamp.of(path).mtime_ns for path in sample))
 
     def change_from(self, earlier: Self) -> str | None:

@@ -95,7 +95,7 @@ class Weights(Evidence):
     seeded: bool  # If so, no tensor may have been drawn anew
 
     def __post_init__(self) -> None:
-        self.sketches = {name: Sketch(*one[:-1], tuple(one[-1])) for name, one in self.sketches.items()}  # type: ignore
+        self.sketches = {name: Sketch(*one[:-1], tuple(one[-1])) for name, one in self.sketches.items()}
 
     @classmethod
     def of(

@@ -9,6 +9,7 @@ __all__ = ['Adapter', 'TorchAdapter', 'FastaiAdapter', 'PlannedAdapter', 'adapt'
 import sys
 from collections.abc import Iterable
 from copy import copy
+from functools import cached_property
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -27,6 +28,7 @@ from ..base.internals import declare_worker, plain_tensors, seed_torch_worker, w
 from ..base.nests import leaves
 from ..base.ranks import WHOLE, Share
 from .indexed import StockPlan, StockWindowPlan, TorchPlan, epoch_order, has_own
+from .items import Items, items_of
 from .iterables import CountedPlan, IterablePlan, WatchedPlan, checksum_of
 from .plan import Plan, PlannedLoader
 from .repeats import workers_without_repeats
@@ -61,6 +63,11 @@ class Adapter:
     def whole(self) -> Any:
         "The loader of all ranks' items, if this is one rank's part of it."
         return self.dl
+
+    @cached_property
+    def items(self) -> Items:
+        "The items of the whole loader: their names, their files and a hash of each."
+        return items_of(self.whole.dataset if self.is_loader else self.dl)
 
     def get_order(self) -> dict[str, Any]:
         "The loader's own state that, with the global generators, decides the order of its coming epoch."
