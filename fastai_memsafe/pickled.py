@@ -38,6 +38,7 @@ from .text.transformer.batches import RowDL, WindowDL
 from .text.transformer.chunked_head import Head
 from .text.transformer.classify import ClassifyTask
 from .text.transformer.embed import EmbedTask, no_targets
+from .text.transformer.framing import FramedCorpus
 from .text.transformer.learner import TransformerLearner
 from .text.transformer.loaders import LazyTransformerDataLoaders
 from .text.transformer.masking import Masker
@@ -66,7 +67,7 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(LazyLMDataLoader, LazySortedDL, LazyTextDataLoaders),
     **_by_name(LazyTransformerDataLoaders, Masker, RowDL, TransformerTask, WindowDataset, WindowDL),
     **_by_name(Pooling, TokenLoss, TokenRecorder, TransformerLearner, TransformerModel, parameter_groups),
-    **_by_name(CausalTask, ClassifyTask, EmbedTask, Head, LanguageModel, MaskedTask),
+    **_by_name(CausalTask, ClassifyTask, EmbedTask, FramedCorpus, Head, LanguageModel, MaskedTask),
     "_no_targets": no_targets,
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 from collections import Counter
 
 import numpy as np
@@ -26,6 +27,7 @@ from transformer_samples import (
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
 from fastai_memsafe.sampling import selections, stream
 from fastai_memsafe.text import corpus
+from fastai_memsafe.text.transformer import framing
 
 
 def joined(dl, part):
@@ -175,6 +177,42 @@ def test_bad_settings_are_refused_before_tokenizing(task, settings, message, tmp
     with pytest.raises((TypeError, ValueError), match=message):
         loaders(task, **settings, store=tmp_path / "store")
     assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    "starts, ends", [([1], [1]), ([0], [0]), ([1], [0, 1]), ([0, 1, 2], [1]), ([0, 1, 2], [0, 1, 2])]
+)
+@pytest.mark.parametrize("task", ["causal", "masked"])
+def test_each_document_has_one_start_and_one_end_whatever_it_came_with(
+    task, starts, ends, is_large, tmp_path, monkeypatch
+):
+    if is_large:
+        for module, name in [(framing, "_KEPT_FROM"), (framing, "_MOST_TOKENS"), (corpus, "_KEPT_DOCS")]:
+            monkeypatch.setattr(module, name, 0)
+        monkeypatch.setattr(framing, "_DOCS_AT_ONCE", 7)
+    draw, tok = random.Random(0), bert_tokenizer()
+    texts = [[draw.randrange(6, 60) for _ in range(draw.randrange(9))] for _ in range(40)]
+    padding = [[PAD] * draw.randrange(3 if len(ends) > 2 else 1) for _ in texts]
+    docs = [
+        [CLS] * draw.choice(starts) + text + [SEP] * draw.choice(ends) + pad
+        for text, pad in zip(texts, padding, strict=True)
+    ]
+    store = TokenStore.from_ids(docs, tmp_path, WORDS, pad_id=PAD)
+    dl = LazyTransformerDataLoaders.from_store(store, tok, task=task, max_len=5, bs=3, valid_pct=0.5, seed=1).valid
+    own = sorted(origin.number for origin in dl.dataset.documents.items)
+    if task == "causal":
+        assert joined(dl, 0) == [i for doc in own for i in [CLS, *texts[doc], SEP]][:-1]
+    else:
+        rows = [y.where(y != -100, x)[1:-1].tolist() for x, y in dl.dataset]
+        assert sum(rows, []) == [i for doc in own for i in [*texts[doc], SEP]][:-1]
+
+
+def test_texts_that_spell_their_end_token_do_not_get_another():
+    df = pd.DataFrame({"text": ["w0 w1" + " <|endoftext|>" * (i < 97) for i in range(100)]})
+    dls = loaders("causal", df=df, valid_pct=0, shuffle=False)
+    assert joined(dls.train, 1) == ([6, 7, END] * 100)[1:]
+    assert joined(dls.test_dl(df.text[96:98].tolist()), 1) == [7, END, 6, 7, END]
 
 
 def test_token_tags_do_not_pass_for_several_labels():

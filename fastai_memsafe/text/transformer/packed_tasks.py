@@ -21,6 +21,7 @@ from torch import Tensor
 from ...loading.token_means import IGNORED
 from ..tokenizers.special_tokens import SpecialTokens
 from .batches import WindowDL
+from .framing import Frame
 from .masking import Masker
 from .model import Inputs, LanguageModel, max_positions, trial_inputs, trial_logits
 from .tasks import TransformerTask, as_inputs, padded
@@ -34,6 +35,12 @@ class TokenTask(TransformerTask):
     loader: ClassVar[type] = WindowDL
     draws_masks: ClassVar[bool] = False
     model_options: ClassVar[dict[str, Any]] = {}  # Keywords for the model's forward pass
+
+    def framed_by(self, before: tuple[int, ...], after: tuple[int, ...]) -> Frame:
+        "The frame that puts these tokens around a document, in place of any special tokens that it came with."
+        tokens = self.tokens
+        others = (*[self.pad_id] * self.given_ids, *([] if tokens.end is None else [tokens.end]))
+        return Frame(before, after, tokens.before + others, tokens.after + others)
 
     def collate(self, items: Sequence[tuple]) -> tuple:
         rows, targets = zip(*items, strict=True)
@@ -85,10 +92,10 @@ class CausalTask(TokenTask):
     def n_added(self, tokens: SpecialTokens) -> int:
         return 0
 
-    def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def frame(self) -> Frame:
         "The tokens before and after each document in a window."
         before, after, end = self.tokens.before, self.tokens.after, self.tokens.end
-        return before, after if end is None or end in after else (*after, end)
+        return self.framed_by(before, after if end is None or end in after else (*after, end))
 
     def windows(self, text: np.ndarray, lens: np.ndarray, numbers: np.ndarray, key: int) -> tuple[np.ndarray, ...]:
         "The ids, targets and lengths of the windows with these rows of `text`."
@@ -142,10 +149,10 @@ class MaskedTask(TokenTask):
             raise ValueError("task='masked' needs a tokenizer with a mask token. For a GPT model use task='causal'.")
         super().check_tokenizer(tokens)
 
-    def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def frame(self) -> Frame:
         "The tokens before and after each document in a window."
         closing = (self.tokens.end, *self.tokens.after)[-1]
-        return (), () if closing is None else (closing,)
+        return self.framed_by((), () if closing is None else (closing,))
 
     def windows(self, text: np.ndarray, lens: np.ndarray, numbers: np.ndarray, key: int) -> tuple[np.ndarray, ...]:
         "The ids, targets and lengths of the windows with these rows of `text`. `numbers` and `key` decide the masks."

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from ...loading.token_means import IGNORED
-from ..corpus import Corpus, SweptCorpus, corpus_of, framing_for
+from ..corpus import Corpus, corpus_of
 from ..stored_dataset import StoredDataset, TextDataset
+from .framing import Cuts, Frame, FramedCorpus, find_cuts, without_edges
 from .masking import masking_key
 
 # %% ../../../nbs/api/text/transformer/packed_windows.ipynb #a9f61e4f
@@ -62,14 +63,16 @@ class WindowDataset(TextDataset):
 
     @cached_property
     def corpus(self) -> Corpus:
-        tokens, documents = self.task.tokens, self.documents
-        if self.task.overlap:
-            framing = framing_for(documents, tokens.end)
-        else:
-            framing = framing_for(documents, (tokens.end, *tokens.after)[-1], tokens.before, tokens.after)
-        if isinstance(documents, StoredDataset):
-            return SweptCorpus(documents, framing)
-        return corpus_of([framing.apply(ids) for ids in documents.docs])
+        frame, documents = self.task.frame(), self.documents
+        if not isinstance(documents, StoredDataset):
+            texts = (without_edges(ids, frame.leading, frame.trailing) for ids in documents.docs)
+            return corpus_of([np.array([*frame.before, *text, *frame.after], np.int64) for text in texts])
+        if documents.store.recipe.get("format", [None])[0] == ["blocks"]:  # they are the parts of one text
+            tokens = self.task.tokens
+            return FramedCorpus(
+                documents, Frame((), (), (), ()), Cuts([len(tokens.before), len(tokens.after)], True, True)
+            )
+        return FramedCorpus(documents, frame, find_cuts(documents.store, frame))
 
     def read(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The text of these `windows`, a row each, and how many of each row's tokens are inputs."
