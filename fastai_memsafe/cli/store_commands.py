@@ -62,6 +62,8 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
     add("--delimiter", help="for CSV (default: a comma, tab, semicolon or bar, whichever fits)")
     add("--no-header", action="store_true", help="for CSV: the first row is data")
     add("--no-quotes", action="store_true", help="for CSV: quotes are plain text")
+    add("--multiline", action="store_true", default=None, help="for CSV: a quoted text of several lines is one row")
+    add("--pool-splits", action="store_true", help="read files named for different splits as one set")
     add("--encoding", help="for files without a byte-order mark (default: UTF-8)")
     add("--errors", choices=["strict", "replace", "ignore", "skip"], default="strict", help="for unreadable text")
     add("--max-doc-size", default="8MB", metavar="SIZE", help="the largest document (default: 8MB)")
@@ -87,17 +89,14 @@ def _source(args: argparse.Namespace, reader: Any) -> Any:
 
     if len(args.sources) == 1 and os.path.isdir(args.sources[0]):
         of_tables = "text_col label_col valid_col valid_files ids_col format field delimiter no_header no_quotes"
-        _refuse(args, of_tables, "the source is a folder")
+        _refuse(args, f"{of_tables} multiline pool_splits", "the source is a folder")
         return FolderSource(args.sources[0], reader, args.extensions)
     delimiter = "\t" if args.delimiter == r"\t" else args.delimiter
-    dialect = CsvOptions(
-        None if args.no_header else "infer", delimiter, csv.QUOTE_NONE if args.no_quotes else csv.QUOTE_MINIMAL
-    )
+    quoting = csv.QUOTE_NONE if args.no_quotes else csv.QUOTE_MINIMAL
+    dialect = CsvOptions(None if args.no_header else "infer", delimiter, quoting, args.multiline)
     columns = Columns(args.text_col or (0 if args.no_header else "text"), args.label_col, args.valid_col, args.ids_col)
     options = {"valid_files": args.valid_files, "extensions": args.extensions, "field": args.field}
-    source = FileSource(args.sources, columns, reader, dialect, args.format, **options)
-    source.warn_of_pooled_splits()
-    return source
+    return FileSource(args.sources, columns, reader, dialect, args.format, pool_splits=args.pool_splits, **options)
 
 
 def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any, Any]:

@@ -129,6 +129,7 @@ class TextReader:
     errors: str = "strict"  # Or 'replace' or 'ignore' bad bytes, or 'skip' undecodable documents and broken rows
     max_doc_size: int = MAX_DOC_SIZE  # In characters
     max_warnings: int = 5  # Further skipped rows are only counted
+    keeps_empty_rows: bool = False  # Whether blank rows count, as they must where each row gets a prediction
     n_skipped: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@
 __all__ = ['Column', 'Rows', 'Document', 'plain_value', 'MissingColumn', 'matches', 'Columns']
 
 # %% ../../nbs/api/sources/documents.ipynb #9a390106
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Document(NamedTuple):
     line: int  # Where it begins in `file`, from 1; without a file, its position, from 0
     label: list | None = None  # One value for each label column
     valid: bool | None = None  # Whether it belongs to the validation set
+    extras: dict[str, Any] | None = None  # Further values to keep with it, such as its 'name'
 
 # %% ../../nbs/api/sources/documents.ipynb #d177a549
 _FLAGS = {"true": True, "t": True, "yes": True, "y": True, "false": False, "f": False, "no": False, "n": False}
@@ -59,7 +60,7 @@ def _flag(value: Any) -> bool | None:
 
 # %% ../../nbs/api/sources/documents.ipynb #d9edf409
 Column = str | int
-Rows = Iterator[tuple[int, Sequence[Any]]]  # Each row's line, and its values in the wanted columns
+Rows = Iterator[tuple[int, Any]]  # Each row's line, and its values in the wanted columns
 
 
 class MissingColumn(ValueError):
@@ -128,28 +129,44 @@ def _as_list(given: Any) -> list:
 class Columns:
     "Which columns hold the text, the label and the split. The first two may be lists. `ids_col` replaces the text."
 
-    def __init__(self, text_col: Any, label_col: Any = None, valid_col: Any = None, ids_col: Any = None) -> None:
+    def __init__(
+        self,
+        text_col: Any,
+        label_col: Any = None,
+        valid_col: Any = None,
+        ids_col: Any = None,
+        *,
+        name_col: Any = None,  # What to call each row
+        join: Callable[[list], str]
+        | None = None,  # Makes the text of its columns; raises `ValueError(problem, remedy)`
+    ) -> None:
+        self.join = join
+        self.name = _as_list(name_col)
         self.holds_ids = ids_col is not None
         self.text = _as_list(ids_col if self.holds_ids else text_col)
         self.label = _as_list(label_col)
         self.valid = _as_list(valid_col)
         if not self.text:
             raise ValueError(Message(Option("text_col"), " needs at least one column."))
-        if len(self.valid) > 1 or (self.holds_ids and len(self.text) > 1):
-            raise ValueError(Message(Option("valid_col" if len(self.valid) > 1 else "ids_col"), " takes one column."))
-        self.wanted = [*self.text, *self.label, *self.valid]
+        for role, given in {"valid_col": self.valid, "name_col": self.name, "ids_col": _as_list(ids_col)}.items():
+            if len(given) > 1:
+                raise ValueError(Message(Option(role), " takes one column."))
+        self.wanted = [*self.text, *self.label, *self.name, *self.valid]
+        self.class_labels: list[int] = []  # The label columns of the current table that are a Hugging Face `ClassLabel`
         self.found = self.wanted  # As the table that was read last spells them
         self.fields: list[list[str]] = []  # If any column is nested, the keys that lead into each
 
-    def recipe(self) -> dict[str, list]:
-        roles = {"ids_col" if self.holds_ids else "text_col": self.text, "label_col": self.label}
-        return {role: columns for role, columns in (roles | {"valid_col": self.valid}).items() if columns}
+    def recipe(self) -> dict[str, Any]:
+        roles: dict[str, Any] = {"ids_col" if self.holds_ids else "text_col": self.text, "label_col": self.label}
+        roles |= {"valid_col": self.valid, "name_col": self.name, "join": self.join and str(self.join)}
+        return {role: columns for role, columns in roles.items() if columns}
 
     def find(self, names: Sequence, table: object, nested: bool = True) -> list[int]:
         "Begin a `table` with the columns `names`. Returns the positions of the wanted ones."
         located = [_locate(names, column, table, nested) for column in self.wanted]
         self.found = [names[i] if isinstance(names[i], str) else i for i, _ in located]
         self.fields = [keys for _, keys in located] if any(keys for _, keys in located) else []
+        self.class_labels = []
         return [i for i, _ in located]
 
     def names(self) -> dict[str, list]:
@@ -167,11 +184,11 @@ class Columns:
         self, values: Sequence, file: str, line: int, reader: TextReader, path: object = "", multiline: bool = False
     ) -> Document | None:
         "The document in the wanted columns' `values`, from `line` of `path`; `None` if it is skipped."
-        if len(values) == 1 and type(values[0]) is str and not (self.fields or self.holds_ids):  # the bulk of corpora
+        if len(values) == 1 and type(values[0]) is str and not (self.fields or self.holds_ids or self.join):
             text = reader.clean(values[0], path, line, multiline)
             return None if text is None else Document(text, file, line)
         try:
-            content, label, valid = self._parts(values)
+            content, label, valid, extras = self._parts(values)
         except _BadValue as error:
             reader.report(describe_origin(path, line), *error.args)
             return None
@@ -182,9 +199,9 @@ class Columns:
                 label[i] = reader.clean(value, path, line, multiline=False)
                 if label[i] is None:
                     return None
-        return Document(content, file, line, label or None, valid)
+        return Document(content, file, line, label or None, valid, extras)
 
-    def _parts(self, values: Sequence) -> tuple[Any, list, bool | None]:
+    def _parts(self, values: Sequence) -> tuple[Any, list, bool | None, dict | None]:
         if self.fields:
             values = list(map(self._inner, values, self.fields, self.wanted))
         n_text = len(self.text)
@@ -192,7 +209,11 @@ class Columns:
         if self.valid and valid is None:
             raise _BadValue(f"valid_col holds {plain_value(values[-1])!r:.60}", "It must be true or false, or 1 or 0")
         content = self._ids(values[0]) if self.holds_ids else self._text(values[:n_text])
-        return content, list(map(plain_value, values[n_text : n_text + len(self.label)])), valid
+        label = list(map(plain_value, values[n_text : n_text + len(self.label)]))
+        if self.class_labels and any(label[i] == -1 for i in self.class_labels):
+            remedy = Message("Label the row, or for a language model leave out ", Option("label_col"))
+            raise _BadValue("the label is -1, which in a ClassLabel column means that the row has none", remedy)
+        return content, label, valid, {"name": plain_value(values[n_text + len(label)])} if self.name else None
 
     def _inner(self, value: Any, keys: list[str], column: Column) -> Any:
         try:
@@ -206,6 +227,11 @@ class Columns:
         return ids
 
     def _text(self, values: Sequence) -> str:
+        if self.join:
+            try:
+                return self.join(list(map(plain_value, values)))
+            except ValueError as error:
+                raise _BadValue(*(*error.args, "Correct the row")[:2]) from error
         texts = []
         for value in map(plain_value, values):
             if isinstance(value, list | dict):

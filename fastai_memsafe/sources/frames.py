@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..identity.fingerprint import fingerprint
-from .arrow_rows import rows_at_once, table_values
+from .arrow_rows import note_class_labels, rows_at_once, table_values
 from .decoding import TextReader
 from .documents import Columns, Document
 from .kinds import Source
@@ -49,16 +49,18 @@ class FrameSource(Source):
 
     def recipe(self) -> dict[str, Any]:
         # A digest for each role, so that a language model can use a store that also has labels.
-        text, label, valid = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+        text, label, valid, name = (hashlib.sha256() for _ in range(4))
         for document in self.documents(0):
             content = document.text
             text.update(np.append(content, -1).tobytes() if self.holds_ids else repr(content).encode())
             label.update(repr(document.label).encode())
             valid.update(repr(document.valid).encode())
+            name.update(repr(document.extras).encode())
         self.reader.n_skipped = 0
-        digests = {"label_col": label, "valid_col": valid}
+        digests = {"label_col": label, "valid_col": valid, "name_col": name}
         roles = {role: digest.hexdigest()[:32] for role, digest in digests.items() if role in self.columns.recipe()}
-        return self._recipe(text.hexdigest()[:32], **roles)
+        joining = {"join": str(self.columns.join)} if self.columns.join else {}
+        return self._recipe(text.hexdigest()[:32], **roles, **joining)
 
     def documents(self, start: int) -> Iterator[Document]:
         return islice(filter(None, self._documents()), start, None)
@@ -124,6 +126,7 @@ class DatasetSource(Source):
         self.done = 0
         for valid, part in self.parts.items():
             self.columns.find(part.column_names, "The dataset")
+            note_class_labels(self.columns, part.features.to_dict())
             wanted = part.with_format("arrow").select_columns(list(dict.fromkeys(self.columns.found)))
             for table in wanted.iter(rows_at_once(len(wanted.data), wanted.data.nbytes)):
                 for values in table_values(table, self.columns):

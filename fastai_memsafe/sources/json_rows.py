@@ -9,18 +9,16 @@ __all__ = ['Objects', 'has_a_row_a_line', 'json_rows']
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import ijson
+from typing import IO, Any
 
 from ..base.errors import Message, Option
 from ..base.sizes import KB, format_size
-from .decoding import BAD_BYTES, DamagedFile, Stream, TextReader, describe_origin
+from .decoding import DamagedFile, Stream, TextReader, describe_origin
 from .documents import Columns, MissingColumn, Rows
 
 # %% ../../nbs/api/sources/json_rows.ipynb #387699ab
 Objects = Iterator[tuple[int, dict]]
-_decode = json.JSONDecoder(strict=False).decode
+_DECODER = json.JSONDecoder(strict=False)
 
 
 def has_a_row_a_line(head: str) -> bool:
@@ -36,7 +34,7 @@ def _line_objects(stream: Stream, reader: TextReader) -> Objects:
         if at_top and re.match(r"\s*\[\s*(\{|$)", text):  # skipping its lines one by one would lose its rows
             raise DamagedFile(f"{stream} has a JSON array from line {line} on. Remove the text around the array.")
         try:
-            row = _decode(text if text[0] == "{" and text.endswith("}\n") else text.strip())
+            row = _DECODER.decode(text if text[0] == "{" and text.endswith("}\n") else text.strip())
             if not isinstance(row, dict):
                 raise ValueError(f"it is a {type(row).__name__}")
         except (ValueError, RecursionError) as error:
@@ -47,92 +45,105 @@ def _line_objects(stream: Stream, reader: TextReader) -> Objects:
             yield line, row
 
 # %% ../../nbs/api/sources/json_rows.ipynb #29bd21f6
-_STAND_IN = "\ufdd0"
-_HIGH = r"\\u[dD][89abAB][0-9a-fA-F]{2}"
-_LOW = r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_ESCAPES = re.compile(rf"\\\\|{_HIGH}{_LOW}|({_HIGH}|{_LOW})")
 _FIELD_REMEDY = Message("If the rows are a list inside an object, name its key, as in ", Option("field", "data"), ".")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_LONGEST_WORD = len("-Infinity")
 
 
-def _before_last_escape(text: str) -> int:
-    "Where `text` can be cut without parting an escape, or the two escapes of an emoji."
-    if (last := text.rfind("\\", -6)) < 0:
-        return len(text)
-    head = text[:last].rstrip("\\")
-    return len(head[:-6].rstrip("\\") if re.fullmatch(_HIGH, head[-6:]) else head)
+class _Values:
+    "The JSON values in `file`, none of which may be far over `limit` characters."
+
+    def __init__(self, file: IO[str], limit: int) -> None:
+        self.file = file
+        self.limit = limit
+        self.text = ""
+        self.position = 0
+
+    def _read_more(self) -> bool:
+        rest = self.text[self.position :]
+        # A character may be written as \uXXXX. Each comma or bracket may cost a Python object.
+        if len(rest) > 6 * self.limit + 128 * KB or sum(map(rest.count, ",[{")) > self.limit / 2 + 64 * KB:
+            raise OverflowError
+        if more := self.file.read(max(256 * KB, len(rest))):
+            self.text, self.position = rest + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        "The next character that is not a space; empty at the end."
+        while not (found := _NOT_SPACE.search(self.text, self.position)):
+            self.position = len(self.text)
+            if not self._read_more():
+                return ""
+        self.position = found.start()
+        return found[0]
+
+    def take(self, marks: str) -> str:
+        "Pass over the next character, which must be one of `marks`."
+        if not (mark := self.peek()) or mark not in marks:
+            raise json.JSONDecodeError(f"Expecting one of {marks}", "", 0)
+        self.position += 1
+        return mark
+
+    def value(self) -> Any:
+        self.peek()
+        while True:  # near the end of the text, a fault or a number may be only the place where reading stopped
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD > len(self.text)
+                if not (is_cut and self._read_more()):
+                    raise
+            else:
+                if end + _LONGEST_WORD < len(self.text) or not self._read_more():
+                    self.position = end
+                    return value
+
+# %% ../../nbs/api/sources/json_rows.ipynb #a8a2bb4f
+def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Any]:
+    "What the next value, which lies at `path`, holds at the path `wanted`."
+    if path == wanted:
+        yield values.value()
+    elif values.peek() not in ("[", "{"):
+        values.value()
+    else:
+        end = "]" if values.take("[{") == "[" else "}"
+        mark = values.take(end) if values.peek() == end else ","
+        while mark == ",":
+            key = "item" if end == "]" else values.value()
+            if end == "}":
+                values.take(":")
+            yield from _values_at(values, wanted, f"{path}.{key}")
+            mark = values.take(f",{end}")
 
 
-class _Utf8:
-    "The text of `stream` as ijson reads it."
-
-    def __init__(self, stream: Stream, reader: TextReader) -> None:
-        self.file = reader.text(stream)
-        self.name = stream.name
-        self.limit = 6 * reader.max_doc_size + 128 * KB  # a character may be written as \uXXXX
-        self.row_size = 0
-        self.held_back = ""
-        self.has_bad_text = False
-
-    def read(self, size: int) -> bytes:
-        text = self._next_text(size)
-        marked = text.replace(BAD_BYTES, _STAND_IN)
-        if "\\ud" in text or "\\uD" in text:
-            marked = _ESCAPES.sub(lambda escape: _STAND_IN if escape[1] else escape[0], marked)
-        self.has_bad_text |= marked != text
-        return marked.encode()
-
-    def _next_text(self, size: int) -> str:
-        text = self.held_back
-        while more := self.file.read(size):
-            self._count(more)
-            text += more
-            if end := _before_last_escape(text):
-                self.held_back = text[end:]
-                return text[:end]
-        self.held_back = ""
-        return text
-
-    def _count(self, text: str) -> None:
-        self.row_size += len(text)
-        if self.row_size > self.limit:
-            problem = f"{self.name} has no whole row in {format_size(self.limit)} of text. "
-            raise ValueError(Message(problem, _FIELD_REMEDY, " For larger rows, raise ", Option("max_doc_size"), "."))
-
-
-def _restore_bad_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _restore_bad_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_restore_bad_text, value))
-    return value.replace(_STAND_IN, BAD_BYTES) if isinstance(value, str) else value
-
-
-def _streamed_objects(stream: Stream, reader: TextReader, prefix: str) -> Objects:
-    text = _Utf8(stream, reader)
+def _streamed_objects(stream: Stream, reader: TextReader, path: str) -> Objects:
+    values = _Values(reader.text(stream), reader.max_doc_size)
     number = 0
     try:
-        for number, row in enumerate(ijson.items(text, prefix, multiple_values=True), 1):
-            text.row_size = 0
-            row = _restore_bad_text(row) if text.has_bad_text else row
-            if isinstance(row, dict | str):
-                yield number, row if isinstance(row, dict) else {"text": row}
-            else:
-                reader.report(f"{stream}, row {number}", f"{row!r:.60} is not a JSON object", "Correct it")
-    except ijson.JSONError as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise DamagedFile(
-            f"{stream} is not valid JSON after its first {number:,} rows ({cause}). Correct it, or fetch it again."
-        ) from error
-    if not number and prefix.endswith(".item"):
-        raise ValueError(Message(f"{stream} has no list of rows at {prefix[:-5]!r}. Check ", Option("field"), "."))
+        while values.peek():
+            for row in _values_at(values, path):
+                number += 1
+                if isinstance(row, dict | str):
+                    yield number, row if isinstance(row, dict) else {"text": row}
+                else:
+                    reader.report(f"{stream}, row {number}", f"{row!r:.60} is not a JSON object", "Correct it")
+    except OverflowError:
+        problem = f"{stream}, row {number + 1} is over the limit of {format_size(reader.max_doc_size)}. "
+        remedy = Message(_FIELD_REMEDY, " For larger rows, raise ", Option("max_doc_size"), ".")
+        raise ValueError(Message(problem, remedy)) from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        problem = f"{stream} is not valid JSON after its first {number:,} rows ({getattr(error, 'msg', error)})."
+        raise DamagedFile(f"{problem} Correct it, or fetch it again.") from error
+    if not number and path not in ("", ".item"):
+        raise ValueError(Message(f"{stream} has no list of rows at {path[1:-5]!r}. Check ", Option("field"), "."))
 
 # %% ../../nbs/api/sources/json_rows.ipynb #79cd04c4
 def _objects(stream: Stream, reader: TextReader, field: str | None) -> Objects:
     if field is not None:
-        return _streamed_objects(stream, reader, f"{field}.item")
+        return _streamed_objects(stream, reader, f".{field}.item")
     if stream.start or has_a_row_a_line(head := reader.head(stream)):
         return _line_objects(stream, reader)
-    return _streamed_objects(stream, reader, "item" if head.lstrip().startswith("[") else "")
+    return _streamed_objects(stream, reader, ".item" if head.lstrip().startswith("[") else "")
 
 
 def _keys(row: dict, columns: Columns, where: str) -> list[str]:

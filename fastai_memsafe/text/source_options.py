@@ -39,6 +39,7 @@ from fastai_memsafe.text.store_splits import (
 )
 from .store_tokenizer import Coder, encoder_for
 from .stored_dataset import StoredDataset
+from .test_sets import how_it_was_read
 
 # %% ../../nbs/api/text/source_options.ipynb #7b54316e
 @dataclass
@@ -48,7 +49,7 @@ class SplitStore:
     store: TokenStore
     split: Split
     coder: Coder
-    columns: dict[str, list]  # The names of `text_col` and `label_col`, by which a test set is read
+    columns: dict[str, Any]  # `text_col`, `label_col` and `reading`, by which a test set is read
     labels: Any = None  # One for each document, if they are not the store's own
     path: str | os.PathLike = "."  # Where a learner saves its models, unless the user says otherwise
     wants_validation: bool = True  # False if the user asked for no validation set
@@ -83,6 +84,8 @@ class SplitOptions:
         return random_split(store, 0.2 if self.valid_pct is None else self.valid_pct, self.seed)
 
     def result(self, store: TokenStore, split: Split, coder: Coder, columns: dict, **others: Any) -> SplitStore:
+        arguments = {name: getattr(self, name, None) for name in ("errors", "max_doc_size", "multiline")}
+        columns = {**columns, "reading": how_it_was_read(store, **arguments)}
         return SplitStore(store, split, coder, columns, wants_validation=self.valid_pct != 0, **others)
 
     def refuse_other_splits(self, chosen: str) -> None:
@@ -195,6 +198,10 @@ class FilesInput(TableInput):
     header: int | str | None = "infer"  # For CSV: the number of the header row, or `None` if there is none
     delimiter: str | None = None  # For CSV: by default a comma, tab, semicolon or bar, whichever fits
     quoting: int = csv.QUOTE_MINIMAL  # For CSV
+    multiline: bool | None = (
+        None  # For CSV: whether a text may have several lines; by default unless they look like rows
+    )
+    pool_splits: bool = False  # Read files that are named for different splits, such as train and test, as one set
 
     def load(self, files: Any, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
         return self._load(files, self.columns("label", labelled), tok, vocab)
@@ -202,11 +209,10 @@ class FilesInput(TableInput):
     def _load(self, files: Any, columns: Columns, tok: Any, vocab: Any) -> SplitStore:
         if self.valid_files is not None:
             self.refuse_other_splits("valid_files")
-        dialect = CsvOptions(self.header, self.delimiter, self.quoting)
+        dialect = CsvOptions(self.header, self.delimiter, self.quoting, self.multiline)
         choices = {"valid_files": self.valid_files, "extensions": self.extensions, "field": self.field}
+        choices["pool_splits"] = self.pool_splits or self.splitter is not None
         source = FileSource(files, columns, self.reader(), dialect, self.format, **choices)
-        if self.splitter is None:
-            source.warn_of_pooled_splits()
         store, encoder = self.open(source, tok, vocab)
         split = self.split(store, self.valid_col is not None or self.valid_files is not None)
         return self.result(store, split, Coder(store, encoder), store.columns)

@@ -9,7 +9,7 @@ __all__ = ['Task', 'check_max_len', 'TextDataset', 'StoredDataset', 'Origins', '
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -36,6 +36,7 @@ class Task:
     text_col: Any = None  # These two say where to look in a DataFrame of test items
     label_col: Any = None
     max_len: int | None = None  # The most tokens of a document that the model sees
+    reading: dict[str, Any] | None = field(default=None, kw_only=True)  # How the training set's files were read
 
     def __post_init__(self) -> None:
         check_max_len(self.max_len)

@@ -10,7 +10,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Collection, Iterator, Sequence, Sized
 from itertools import chain
 from typing import Any
 from unicodedata import normalize
@@ -50,6 +50,11 @@ class Labels:
             given = given[:, 0] if given.shape[1:] == (1,) else given
         self.store = store
         self.given = given
+
+    @property
+    def are_csv(self) -> bool:
+        "Whether the labels are cells of a CSV file, which cannot tell a number or a missing value from text."
+        return self.given is None and bool(self.store.label_types)
 
     def __getitem__(self, doc: int) -> Any:
         if self.given is not None:
@@ -125,23 +130,72 @@ def _is_empty(label: Any) -> bool:
     return label is None or (isinstance(label, str) and not label.strip())
 
 # %% ../../nbs/api/text/targets.ipynb #609b50c0
-def _has_codes(labels: Labels, docs: list[int]) -> bool:
-    "Whether the labels of `docs` must stay text. Warns if two of them spell one number."
-    spellings: dict[Any, set[str]] = {}
+_MISSING = frozenset(
+    ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null", "None", "\\N"]
+)
+
+
+def _refuse_merged_numbers(labels: Labels, docs: list[int]) -> None:
+    "Raise if two labels of `docs` are one number only to a reader of numbers."
+    spellings: dict[Any, str] = {}
     for text, value in chain.from_iterable(map(labels.spellings, docs)):
         if isinstance(text, str) and isinstance(value, int | float) and not isinstance(value, bool):
-            spellings.setdefault(value, set()).add(text)
-    merged = [sorted(texts) for texts in spellings.values() if len(texts) > 1]
-    codes = [texts for texts in merged if any(re.match("0[0-9]", text) for text in texts)]
-    if merged:
-        first, second, *_ = (codes or merged)[0]
-        outcome, change, kind = ("two classes", "merge", "numbers") if codes else ("one class", "separate", "strings")
-        warnings.warn(
-            f"The labels {first!r} and {second!r} spell the same number, and count as {outcome}. To {change} them, "
-            f"list the classes as {kind} in y_block=CategoryBlock(vocab=[...]).",
-            stacklevel=2,
+            text = re.sub(r"^\+|\.0*$", "", text)
+            if (other := spellings.setdefault(value, text)) != text:
+                raise ValueError(
+                    f"The labels {other!r} and {text!r} spell the same number. List the classes in "
+                    "y_block=CategoryBlock(vocab=[...]): as strings if they are two classes, or as numbers if one."
+                )
+
+
+def _doubtful_classes(classes: Collection[str], is_csv: bool, column_names: list) -> Iterator[tuple[str, str]]:
+    "Those of `classes` that may be no class, each with what it may be instead."
+    n_numbers = sum(spells_number(name) and any(map(str.isdigit, name)) for name in classes)
+    words = [name for name in classes if not any(map(str.isdigit, name))]
+    among_numbers = n_numbers >= max(len(words), 2)
+    for name in words:
+        if name.strip() in _MISSING and (is_csv or among_numbers):
+            yield name, "usually marks a missing value"
+        elif among_numbers and name in column_names:
+            yield name, "is the name of its column, as in a repeated header"
+        elif among_numbers and is_csv:
+            yield name, "is no number, unlike the other labels"
+
+# %% ../../nbs/api/text/targets.ipynb #822dc09e
+def _check_spellings(classes: Collection[str]) -> None:
+    looks: dict[str, str] = {}
+    alike: dict[str, str] = {}
+    for name in sorted(classes):
+        if (other := looks.setdefault(look := normalize("NFC", name).strip(), name)) != name:
+            raise ValueError(
+                f"The labels {other!a} and {name!a} look the same, but would be two classes. Correct one, or list "
+                "both in y_block=CategoryBlock(vocab=[...])."
+            )
+        alike.setdefault(look.casefold().rstrip("."), name)
+    if extra := set(classes) - set(alike.values()):
+        other = alike[normalize("NFC", name := min(extra)).strip().casefold().rstrip(".")]
+        warnings.warn(f"The labels {other!a} and {name!a} look alike, but count as two classes.", stacklevel=2)
+
+
+def _check_classes(labels: Labels, examples: dict[int, Any]) -> None:
+    "Raise if a class in `examples`, which has some documents' labels, is probably not meant as one."
+    as_lists = {doc: label if isinstance(label, list) else [label] for doc, label in reversed(examples.items())}
+    docs = {name: doc for doc, names in as_lists.items() for name in names}  # the first that has each class
+    docs.pop(math.nan, None)
+    kinds = {isinstance(name, str): name for name in docs}
+    if True not in kinds:
+        return
+    if len(kinds) > 1:
+        raise ValueError(f"The labels mix text and numbers, as in {list(kinds.values())}. Make them all one kind.")
+    classes = [name for name in docs if name]
+    for name, doubt in _doubtful_classes(classes, labels.are_csv, labels.store.columns.get("label_col", [])):
+        several = "Multi" if isinstance(examples[docs[name]], list) else ""
+        vocab = sorted(docs) if len(docs) <= 20 else "[...]"
+        raise ValueError(
+            f"{_where(labels.store, docs[name])} has the label {name!r:.60}, which {doubt}. Correct it, or leave the "
+            f"row out. If it is a class, pass y_block={several}CategoryBlock(vocab={vocab})."
         )
-    return bool(codes)
+    _check_spellings(classes)
 
 # %% ../../nbs/api/text/targets.ipynb #6ba28272
 class Targets:
@@ -149,6 +203,7 @@ class Targets:
 
     numeric = False  # Whether text that spells a number stands for that number
     as_text = False  # Whether the classes are text, so that a CSV file's cells must stay text
+    missing: Collection[str] = ()  # The texts that stand for no label
 
     def __init__(
         self, labels: Labels, train: Selection, valid: Selection, y_block: Any = None, label_delim: str | None = None
@@ -184,17 +239,24 @@ class Targets:
     def _set_up_classes(self, block: Any, labels: Labels, examples: list[int], only_in_valid: list[int]) -> None:
         given = getattr(block.type_tfms[0], "vocab", None)
         if given is None:
-            labels.as_text = self.label_delim is not None or _has_codes(labels, examples + only_in_valid)
+            labels.as_text = self.label_delim is not None
+            if not labels.as_text:
+                _refuse_merged_numbers(labels, examples + only_in_valid)
+            if self.allows_missing and labels.are_csv and not self.several:  # as pandas reads such a column
+                self.missing = _MISSING
+                cells = (labels[doc] for doc in examples)
+                self.numeric = all(_is_empty(cell) or _is_number(cell) or str(cell) in _MISSING for cell in cells)
         else:
             labels.as_text = self._note_kind(given)
-        sample = [self._prepare(labels[doc], labels.store, doc) for doc in examples]
-        for doc, label in zip(examples, sample, strict=True):
+        sample = {doc: self._prepare(labels[doc], labels.store, doc) for doc in examples}
+        for doc, label in sample.items():
             if isinstance(label, list) and not self.several:
                 raise ValueError(
                     f"{_where(labels.store, doc)} has the labels {label!r:.60}, but y_block= takes one a text. Correct "
                     "it, or pass y_block=MultiCategoryBlock."
                 )
-        _check_classes(sample, are_named=given is not None)
+        if given is None:
+            _check_classes(labels, sample)
         self._set_up(block, labels, examples)
         self._note_kind(getattr(self.tfms, "vocab", []))
         self._check(labels, chain(examples, only_in_valid))
@@ -227,7 +289,7 @@ class Targets:
             raise _unusable(label, store, doc, error) from error
 
     def _prepare(self, label: Any, store: TokenStore | None, doc: int) -> Any:
-        is_empty = label in (None, "")
+        is_empty = label in (None, "") or (isinstance(label, str) and label in self.missing)
         if self.label_delim is not None and not isinstance(label, list):
             label = [] if is_empty else str(label).split(self.label_delim)
         elif is_empty and self.allows_missing and not self.several:
@@ -255,18 +317,6 @@ def choose_block(y_block: Any, several: bool) -> Any:
     if len(blocks) > 1:
         raise ValueError("y_block= takes a single block: several targets a text are not supported.")
     return blocks[0]() if callable(blocks[0]) else blocks[0]
-
-
-def _check_classes(labels: list, are_named: bool) -> None:
-    classes = {value for label in labels for value in (label if isinstance(label, list) else [label])} - {math.nan}
-    examples = {isinstance(value, str): value for value in classes}
-    if len(examples) > 1 and not are_named:
-        raise ValueError(f"The labels mix text and numbers, as in {list(examples.values())}. Make them all one kind.")
-    spellings: dict[str, str] = {}
-    for name in sorted(name for name in classes if isinstance(name, str)):
-        if (other := spellings.setdefault(normalize("NFKC", name).casefold().strip().rstrip("."), name)) != name:
-            warnings.warn(f"The labels {other!a} and {name!a} look alike, but count as two classes.", stacklevel=2)
-            break
 
 
 def _where(store: TokenStore | None, doc: int) -> str:

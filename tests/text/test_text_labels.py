@@ -23,25 +23,47 @@ def classes(dls):
     return [dls.vocab[1][y] for _, y in dls.test_dl(dls.store, with_labels=True).dataset]
 
 
-def test_codes_with_leading_zeros_stay_apart(tmp_path):
-    codes = ["038", "250.1", "250.10", "38"]
-    with pytest.warns(UserWarning, match="'038' and '38' spell the same number, and count as two classes"):
-        assert classes(from_cells(tmp_path, codes)) == codes
-    assert classes(from_cells(tmp_path, codes, y_block=CategoryBlock(vocab=[38, 250.1]))) == [38, 250.1, 250.1, 38]
+@pytest.mark.parametrize("cells, numbers", [(["038", "38", "9"], [38, 38, 9]), (["250.1", "250.10"], [250.1, 250.1])])
+def test_codes_that_spell_one_number_need_a_vocab(tmp_path, cells, numbers):
+    with pytest.raises(ValueError, match="spell the same number.*vocab="):
+        from_cells(tmp_path, cells)
+    assert classes(from_cells(tmp_path, cells, y_block=CategoryBlock(vocab=cells))) == cells
+    assert classes(from_cells(tmp_path, cells, y_block=CategoryBlock(vocab=set(numbers)))) == numbers
 
 
-def test_other_spellings_of_a_number_merge_as_in_pandas_with_a_warning(tmp_path):
-    cells = ["250.1", "250.10", "9"]
-    with pytest.warns(UserWarning, match="'250.1' and '250.10' spell the same number, and count as one class"):
-        assert classes(from_cells(tmp_path, cells)) == pd.read_csv(tmp_path / "labels.csv").label.tolist()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        dls = from_cells(tmp_path, cells, y_block=CategoryBlock(vocab=cells))
-        assert (
-            classes(dls) == cells == [dls.vocab[1][y] for _, y in sorted(dls.train_ds, key=lambda item: int(item[1]))]
-        )
-        assert classes(from_cells(tmp_path, ["07", "10", " 10"])) == [7, 10, 10]
-        assert from_cells(tmp_path, ["038", "38"], label_delim=";").vocab[1] == ["038", "38"]
+def test_plain_spellings_of_a_number_merge_as_in_pandas(tmp_path):
+    assert classes(from_cells(tmp_path, ["07", "10", " 10", "10.0"])) == [7, 10, 10, 10]
+    assert from_cells(tmp_path, ["038", "38"], label_delim=";").vocab[1] == ["038", "38"]
+
+
+@pytest.mark.parametrize(
+    "cells, doubt",
+    [
+        (["0", "1", "NA"], "missing value"),
+        (["EU", "AS", "NA"], "missing value"),
+        (["1", "2", "stars"], "no number"),
+        (["1", "2", "label"], "repeated header"),
+    ],
+)
+def test_a_cell_that_may_be_no_class_needs_a_vocab(tmp_path, cells, doubt):
+    with pytest.raises(ValueError, match=f"labels.csv, line 4 has the label '{cells[2]}', .*{doubt}.*vocab="):
+        from_cells(tmp_path, cells)
+    assert classes(from_cells(tmp_path, cells, y_block=CategoryBlock(vocab=cells))) == cells
+
+
+def test_odd_classes_that_are_meant(tmp_path):
+    for cells in (["1", "2", "3+"], ["true", "false", "mixed"], ["label", "other"], ["none", "some"]):
+        assert classes(from_cells(tmp_path, cells)) == cells
+    assert classes(from_cells(tmp_path, ["10", "NA", "9"], y_block=CategoryBlock(add_na=True))) == [10, "#na#", 9]
+    df = pd.DataFrame({"text": "some words", "label": ["EU", "NA"]})  # which has its own way to say "missing"
+    assert classes(LazyTextDataLoaders.from_df(df, **PLAIN)) == ["EU", "NA"]
+
+
+def test_classes_that_look_alike(tmp_path):
+    with pytest.raises(ValueError, match="'pos' and 'pos ' look the same"):
+        from_cells(tmp_path, ["pos", "neg", "pos "])
+    with pytest.warns(UserWarning, match="'POS' and 'pos' look alike"):
+        assert classes(from_cells(tmp_path, ["pos", "POS"])) == ["pos", "POS"]
 
 
 @pytest.mark.parametrize("cell", ["NA", "-", '"1,5"'])

@@ -76,11 +76,11 @@ def save(folder, name, data):
     return folder / name
 
 
-def source_of(files, columns=("text", "label"), *, format=None, quoting=csv.QUOTE_MINIMAL, **options):
+def source_of(files, columns=("text", "label"), *, format=None, quoting=csv.QUOTE_MINIMAL, multiline=None, **options):
     reader = TextReader(
         **{name: options.pop(name) for name in ("errors", "encoding", "max_doc_size") if name in options}
     )
-    return FileSource(files, Columns(*columns), reader, CsvOptions(quoting=quoting), format, **options)
+    return FileSource(files, Columns(*columns), reader, CsvOptions(quoting=quoting, multiline=multiline), format, **options)
 
 
 def rows(files, *args, **options):
@@ -155,8 +155,9 @@ def test_a_damaged_file_is_named_or_left_out(tmp_path):
 def test_odd_files_that_are_text(tmp_path):
     padded = save(tmp_path, "a.csv", b"Review Text,label\n" + b"some words\0\0\0,a\n" * 9)
     assert rows(padded, ["review_text"]) == [("some words\0\0\0",)] * 9
-    with pytest.warns(UserWarning, match="b.jsonl.gz is empty"):
-        assert rows(save(tmp_path, "b.jsonl.gz", b"")) == []
+    with pytest.raises(DamagedFile, match="b.jsonl.gz is empty"):
+        rows(save(tmp_path, "b.jsonl.gz", b""))
+    assert rows(save(tmp_path, "b.jsonl.gz", gzip.compress(b""))) == []
     fenced = save(tmp_path, "c.json", '```json\n[\n{"text": "one"},\n{"text": "two"}\n]\n```')
     with pytest.warns(UserWarning, match="line 1"), pytest.raises(DamagedFile, match="JSON array from line 2"):
         rows(fenced, ["text"], errors="skip")
@@ -270,8 +271,9 @@ def test_an_archive_serves_as_its_folder(tmp_path, name, pack):
     for loaders in (dls, LazyTextDataLoaders.from_store(dls.store, bs=1)):
         assert texts(loaders.valid_ds) == ["valid a 0", "valid a 1", "valid b 0", "valid b 1"]
         assert [int(y) for _, y in loaders.train_ds] == [0, 0, 1, 1]
-    with pytest.warns(UserWarning, match="pooled"):
-        assert rows(file) == [(data.decode(), name.split("/")[1]) for name, data in FOLDER.items()]
+    with pytest.raises(ValueError, match="named for different splits"):
+        rows(file)
+    assert rows(file, pool_splits=True) == [(data.decode(), name.split("/")[1]) for name, data in FOLDER.items()]
 
 
 def test_the_files_to_read_in_an_archive(tmp_path):
@@ -353,8 +355,9 @@ def test_files_named_for_their_splits(tmp_path):
         FRAME.assign(text=name).to_parquet(tmp_path / f"{name}-00000-of-00001.parquet")
     everything, train, valid = (str(tmp_path / f"{name}*.parquet") for name in ("", "train", "valid"))
     for options in ({}, {"valid_files": valid}):
-        with pytest.warns(UserWarning, match="test-0.*train-0.* are pooled.*valid_files="):
+        with pytest.raises(ValueError, match="test-0.*train-0.* different splits.*valid_files=.*pool_splits=True"):
             LazyTextDataLoaders.from_files(everything, **options, **AS_IS)
+    assert len(LazyTextDataLoaders.from_files(everything, pool_splits=True, **AS_IS).store) == 18
     with no_warnings():
         dls = LazyTextDataLoaders.from_files(train, valid_files=valid, **AS_IS)
     for loaders in (dls, LazyTextDataLoaders.from_store(dls.store, bs=1)):
@@ -392,12 +395,17 @@ def test_a_stray_quote_costs_only_its_own_row(tmp_path, changes, delimiter):
 @pytest.mark.parametrize(
     "content",
     [table_with({50: '"opens', 90: 'closes"'}, d) for d in "\t,"]
+    + [table_with({50: '"opens', 70: "good, not great", 90: 'closes"'}, "\t")]
     + ["text\n" + "row\n" * 50 + '"opens\n' + "row\n" * 39 + 'closes"\n'],
-    ids=range(3),
+    ids=range(4),
 )
-def test_two_stray_quotes_that_pair_up_are_pointed_out(tmp_path, content):
-    with pytest.warns(UserWarning, match="lines 52 to 92: a pair of quotes.*QUOTE_NONE"):
-        rows(save(tmp_path, "a.csv", content), ["text"])
+def test_two_stray_quotes_that_pair_up_are_refused(tmp_path, content):
+    file, n_rows = save(tmp_path, "a.csv", content), content.count("\n") - 1
+    for errors in ("strict", "skip"):
+        with pytest.raises(ValueError, match="lines 52 to 92: a pair of quotes.*QUOTE_NONE.*multiline=True"):
+            rows(file, ["text"], errors=errors)
+    assert len(rows(file, ["text"], quoting=csv.QUOTE_NONE)) == n_rows
+    assert len(rows(file, ["text"], multiline=True)) == n_rows - 40
 
 
 def test_real_texts_of_several_lines(tmp_path):

@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of(cls, documents: Sequence[Document]) -> Self:
-        return cls(*zip(*documents, strict=True))
+        return cls(*list(zip(*documents, strict=True))[: len(cls._fields)])
 
 
 def narrowest(n_values: int) -> np.dtype:
