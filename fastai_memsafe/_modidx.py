@@ -4805,6 +4805,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fastai_memsafe/text/targets.py'),
                                              'fastai_memsafe.text.targets._doubtful_classes': ( 'api/text/targets.html#_doubtful_classes',
                                                                                                 'fastai_memsafe/text/targets.py'),
+                                             'fastai_memsafe.text.targets._first_alike': ( 'api/text/targets.html#_first_alike',
+                                                                                           'fastai_memsafe/text/targets.py'),
                                              'fastai_memsafe.text.targets._is_empty': ( 'api/text/targets.html#_is_empty',
                                                                                         'fastai_memsafe/text/targets.py'),
                                              'fastai_memsafe.text.targets._is_number': ( 'api/text/targets.html#_is_number',

@@ -8,17 +8,19 @@ __all__ = ['FrameSource', 'is_dataset', 'DatasetSource']
 # %% ../../nbs/api/sources/frames.ipynb #6922f41a
 import hashlib
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ..identity.fingerprint import fingerprint
+from ..identity.hashing import digest
 from .arrow_rows import note_class_labels, rows_at_once, table_values
 from .decoding import TextReader
 from .documents import Columns, Document
 from .kinds import Source
+from .locations import stat_file
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -58,7 +60,7 @@ class FrameSource(Source):
             name.update(repr(document.extras).encode())
         self.reader.n_skipped = 0
         digests = {"label_col": label, "valid_col": valid, "name_col": name}
-        roles = {role: digest.hexdigest()[:32] for role, digest in digests.items() if role in self.columns.recipe()}
+        roles = {role: hashed.hexdigest()[:32] for role, hashed in digests.items() if role in self.columns.recipe()}
         joining = {"join": str(self.columns.join)} if self.columns.join else {}
         return self._recipe(text.hexdigest()[:32], **roles, **joining)
 
@@ -117,6 +119,8 @@ class DatasetSource(Source):
 
     def recipe(self) -> dict[str, Any]:
         content = fingerprint([[part._fingerprint, len(part)] for part in self.parts.values()])
+        files = [[file["filename"] for file in part.cache_files] for part in self.parts.values()]
+        self.stamp = digest([stat_file("", name)[2:] for name in chain(*files)]) if all(files) else None
         return self._recipe(content, **self.columns.recipe())
 
     def documents(self, start: int) -> Iterator[Document]:

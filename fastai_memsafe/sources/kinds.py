@@ -45,6 +45,9 @@ class Source(ABC):
     location = ""
     cells_are_text = False  # Whether labels arrive as text that may stand for numbers, as in CSV
     holds_ids = False  # Whether the documents are token ids already
+    stamp: str | None = (
+        ""  # Set by `recipe`. Changes if the content may have, although the recipe did not; `None` if unknown
+    )
 
     def __init__(self, reader: TextReader) -> None:
         self.reader = reader
@@ -110,13 +113,15 @@ class _MadeOfFiles(Source):
             self.done += file.size
 
     def _measure(self) -> str:
-        "Set `size` to the bytes of the files, and return their fingerprint."
-        digest = hashlib.sha256()
+        "Set `size` and `stamp` for the files, and return their fingerprint."
+        digest, touched = hashlib.sha256(), hashlib.sha256()
         self.size = 0
         for file in self.list_files():
             side = () if file.valid is None else (file.valid,)
             digest.update(ascii((file.name, file.size, file.version, *side)).encode())
+            touched.update(b"%d," % file.touched)
             self.size += file.size
+        self.stamp = touched.hexdigest()[:32]
         return digest.hexdigest()[:32]
 
 

@@ -44,6 +44,7 @@ class SourceFile(NamedTuple):
     size: int  # In bytes; 0 if a server does not say
     version: int | str  # Changes with the content
     valid: bool | None = None  # Whether its documents are for validation, if files decide that
+    touched: int = 0  # When a local file was last written or replaced, which no program can set back
 
 
 _VERSION_FIELDS = {"etag", "content-md5", "digest", "last-modified", "lastmodified", "last_modified", "mtime"}
@@ -67,7 +68,7 @@ def shown(location: str) -> str:
 def stat_file(name: str, location: str, valid: bool | None = None) -> SourceFile:
     if not is_url(location):
         stat = os.stat(location)
-        return SourceFile(name, location, stat.st_size, stat.st_mtime_ns, valid)
+        return SourceFile(name, location, stat.st_size, stat.st_mtime_ns, valid, stat.st_ctime_ns)
     system, path = url_to_fs(location)
     system.invalidate_cache(path)
     return _remote_file(name, location, system.info(path), valid)

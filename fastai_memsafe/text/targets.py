@@ -10,7 +10,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from itertools import chain
 from typing import Any
 from unicodedata import normalize
@@ -162,19 +162,21 @@ def _doubtful_classes(classes: Collection[str], is_csv: bool, column_names: list
             yield name, "is no number, unlike the other labels"
 
 # %% ../../nbs/api/text/targets.ipynb #822dc09e
+def _first_alike(names: Collection[str], look: Callable[[str], str]) -> str | None:
+    "Two of `names` that have the same `look`, for a message."
+    seen: dict[str, str] = {}
+    pairs = ((seen.setdefault(look(name), name), name) for name in sorted(names))
+    return next((f"{first!a} and {second!a}" for first, second in pairs if first != second), None)
+
+
 def _check_spellings(classes: Collection[str]) -> None:
-    looks: dict[str, str] = {}
-    alike: dict[str, str] = {}
-    for name in sorted(classes):
-        if (other := looks.setdefault(look := normalize("NFC", name).strip(), name)) != name:
-            raise ValueError(
-                f"The labels {other!a} and {name!a} look the same, but would be two classes. Correct one, or list "
-                "both in y_block=CategoryBlock(vocab=[...])."
-            )
-        alike.setdefault(look.casefold().rstrip("."), name)
-    if extra := set(classes) - set(alike.values()):
-        other = alike[normalize("NFC", name := min(extra)).strip().casefold().rstrip(".")]
-        warnings.warn(f"The labels {other!a} and {name!a} look alike, but count as two classes.", stacklevel=2)
+    if pair := _first_alike(classes, lambda name: normalize("NFC", name).strip()):
+        raise ValueError(
+            f"The labels {pair} look the same, but would be two classes. Correct one, or list both in "
+            "y_block=CategoryBlock(vocab=[...])."
+        )
+    if pair := _first_alike(classes, lambda name: normalize("NFKC", name).casefold().strip().rstrip(".")):
+        warnings.warn(f"The labels {pair} look alike, but count as two classes.", stacklevel=2)
 
 
 def _check_classes(labels: Labels, examples: dict[int, Any]) -> None:

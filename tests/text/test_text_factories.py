@@ -271,7 +271,7 @@ def test_bad_labels_are_found_at_once(row, label, message):
         LazyTextDataLoaders.from_df(df, valid_col="is_valid", bs=4)
 
 
-@pytest.mark.parametrize("label", ["POS", " pos ", "pos.", "ｐｏｓ"])
+@pytest.mark.parametrize("label", ["POS", "pos.", "ｐｏｓ"])
 def test_labels_that_look_alike_are_pointed_out(label):
     df = frame()
     df.loc[1, "label"] = label

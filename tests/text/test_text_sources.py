@@ -80,7 +80,9 @@ def source_of(files, columns=("text", "label"), *, format=None, quoting=csv.QUOT
     reader = TextReader(
         **{name: options.pop(name) for name in ("errors", "encoding", "max_doc_size") if name in options}
     )
-    return FileSource(files, Columns(*columns), reader, CsvOptions(quoting=quoting, multiline=multiline), format, **options)
+    return FileSource(
+        files, Columns(*columns), reader, CsvOptions(quoting=quoting, multiline=multiline), format, **options
+    )
 
 
 def rows(files, *args, **options):

@@ -136,7 +136,7 @@ def test_an_arrow_stream_that_is_cut_between_batches(tmp_path):
 
 def test_a_json_array_gives_what_the_json_module_does(tmp_path):
     rng = random.Random(0)
-    data = [{"text": "é\"" * rng.randrange(9), "label": rng.random() * 1e-9, "x": float("nan")} for _ in range(20_000)]
+    data = [{"text": 'é"' * rng.randrange(9), "label": rng.random() * 1e-9, "x": float("nan")} for _ in range(20_000)]
     file = save(tmp_path, "a.json", json.dumps({"other": [1.5, {"data": []}, {}], "data": data, "n": 2}))
     assert rows(file, field="data") == [(row["text"], row["label"]) for row in data]
 
