@@ -8,7 +8,7 @@ import sys
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 import pytest
 import tokenizers
@@ -21,9 +21,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from fastai_memsafe.all import TokenStore
 from fastai_memsafe.text.store_tokenizer import Coder
-from fastai_memsafe.text.tokenizers import fast_spacy, libraries, vocab, word_cache
+from fastai_memsafe.text.tokenizers import fast_spacy, gigatoken_route, safe_cuts, subword_cache, vocab, word_cache
 from fastai_memsafe.text.tokenizers.encoders import make_encoder
-from fastai_memsafe.text.tokenizers.interface import PROBES, RouteDiffers
+from fastai_memsafe.text.tokenizers.interface import OPT_OUT, PROBES, RouteDiffers
 
 SPACY = SpacyTokenizer()
 SPACES = [*" " * 12, "  ", "\n", "\n\n", " \n ", "\t", "\r\n", "\xa0", "\x1c", "\x85", "\u2003", "\u3000"]
@@ -173,7 +173,9 @@ def test_other_languages_and_patterns(make):
 def test_a_splitter_that_differs_from_spacy_is_not_used(monkeypatch):
     monkeypatch.setattr(fast_spacy.SpacySplitter, "join_specials", lambda self, tokens, spaced: tokens)
     encoder = make_encoder(SPACY)
-    assert encoder.route == "plain" and docs(encoder(["ok:)"])) == [["xxbos", "ok", ":)"]]
+    with pytest.warns(UserWarning, match="does not match this version of spaCy"):
+        assert encoder.route == "plain"
+    assert docs(encoder(["ok:)"])) == [["xxbos", "ok", ":)"]]
 
 
 @pytest.mark.parametrize("unit", ["😀🎉", "([", ":)", "a:b", "AB", "'s"])
@@ -247,9 +249,20 @@ def roberta():
     return tok
 
 
-def bert(lowercase):
+def digits_first():
+    tok = byte_level()
+    tok.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), tok.pre_tokenizer])
+    return tok
+
+
+def with_added(tok, word):
+    tok.add_tokens([tokenizers.AddedToken(word, normalized=False)])
+    return tok
+
+
+def bert(lowercase, **options):
     tok = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    tok.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tok.normalizer = normalizers.BertNormalizer(lowercase=lowercase, **options)
     tok.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tok.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     return train(tok, trainers.WordPieceTrainer, ["[PAD]", "[UNK]", "[CLS]", "[SEP]"])
@@ -266,38 +279,133 @@ def train(tok, trainer, special_tokens, **options):
 KINDS = {
     "gpt2": ("gigatoken", byte_level),
     "roberta": ("gigatoken", roberta),
-    "llama 3": ("gigatoken", lambda: byte_level(libraries.LLAMA_3_SPLIT, ignore_merges=True)),
-    "qwen 2": ("gigatoken", lambda: byte_level(libraries.QWEN_2_SPLIT, normalizers.NFC())),
-    "uncased bert": ("tokie", lambda: bert(lowercase=True)),
-    "cased bert": ("tokie", lambda: bert(lowercase=False)),
+    "llama 3": ("gigatoken", lambda: byte_level(safe_cuts.LLAMA_3_SPLIT, ignore_merges=True)),
+    "qwen 2": ("gigatoken", lambda: byte_level(safe_cuts.QWEN_2_SPLIT, normalizers.NFC())),
+    "uncased bert": ("word cache", lambda: bert(lowercase=True)),
+    "cased bert": ("word cache", lambda: bert(lowercase=False)),
+    "bert that keeps chinese words": ("word cache", lambda: bert(lowercase=True, handle_chinese_chars=False)),
+    "bert with an added word": ("word cache", lambda: with_added(bert(lowercase=True), "the")),
+    "digits first": ("word cache", digits_first),
     "lowercased bpe": ("plain", lambda: byte_level(normalizer=normalizers.Lowercase())),
 }
 ADDED = ["<s>", "</s>", "<mask>", "[SEP]", "[sep]", "<|endoftext|>", "##", "'LL", "12345"]
 
 
-def assert_parity(tok, route, n_texts=2000):
-    encoder = make_encoder(tok)
+def long_and_unspaced():
+    rng = random.Random(0)
+    yield "\t".join(rng.choices(["kernel", "memory", "language", "yesterday"], k=12_000))
+    yield "\n".join("".join(rng.choices("我们在中国的大学生，。", k=rng.randint(50, 200))) for _ in range(280))
+    yield "".join(rng.choices("acgt", k=9000)) + " " * 9000 + "-" * 7000 + "a " + "我" * 7000
+
+
+def assert_parity(tok, route, monkeypatch):
+    "Both for `route` and, where that is gigatoken, for the word cache that stands in for it."
     rng = random.Random(0)
     anywhere = [chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x20000)])) for _ in range(300)]
-    texts = [*awkward(ALPHABETS["all"] + ADDED, n_texts), *awkward(UNICODE + anywhere, n_texts // 2), *paragraphs(20)]
+    characters = [*string.printable, *SPACES, *UNICODE, "'s", "'re", "٣", "\u0338", "\u1680", "\u180e", "䷀", "я"]
+    texts = [*awkward(ALPHABETS["all"] + ADDED, 1200), *awkward(UNICODE + anywhere, 600), *awkward(characters, 1200)]
+    texts += paragraphs(20)
+    long_texts = list(long_and_unspaced())
+    expected = [tok.encode(text).ids for text in texts + long_texts]
+    encoder = make_encoder(tok)
     assert encoder.route == route
-    assert_same(texts, docs(encoder(texts)), [tok.encode(text).ids for text in texts])
+    assert_same(texts + long_texts, docs(encoder(texts + long_texts)), expected)
+    if route == "gigatoken":
+        monkeypatch.setattr(gigatoken_route, "STRETCH", 3)
+        assert_same(texts, docs(encoder(texts)), expected[: len(texts)])
+        cache = subword_cache.SubwordCache(tok, safe_cuts.kind_of(tok), str)
+        assert_same(texts + long_texts, docs(cache(texts + long_texts)), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_libraries_give_the_tokenizers_ids(kind):
+def test_fast_routes_give_the_tokenizers_ids(kind, monkeypatch):
     route, make = KINDS[kind]
-    assert_parity(make(), route)
+    assert_parity(make(), route, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", [kind for kind, (route, _) in KINDS.items() if route != "plain"])
+def test_a_safe_cut_leaves_the_tokenizers_words_as_they_are(kind):
+    "Unlike the ids of a small vocabulary, the words show every wrong cut."
+    tok = KINDS[kind][1]()
+    cuts = safe_cuts.kind_of(tok)
+
+    def words(text):
+        normalized = tok.normalizer.normalize_str(text) if tok.normalizer else text
+        return [word for word, _ in tok.pre_tokenizer.pre_tokenize_str(normalized)]
+
+    for text in map("".join, product("s1.' \n\x0c\xa0\u2003中", repeat=4)):
+        data = text.encode()
+        is_cut = safe_cuts.safe_cuts(data, cuts)
+        if cuts == "bert":
+            is_cut |= safe_cuts.bert_cuts(data, tok.normalizer.handle_chinese_chars)
+        pieces = [data[start:stop].decode() for start, stop in pairwise([0, *is_cut.nonzero()[0], len(data)])]
+        assert [word for piece in pieces for word in words(piece)] == words(text), pieces
+
+
+def real_tokenizer(name):
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip("The Hugging Face hub cannot be reached.")
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name, route", [("distilgpt2", "gigatoken"), ("distilbert-base-uncased", "tokie")])
-def test_libraries_give_the_ids_of_real_tokenizers(name, route):
-    try:
-        tok = AutoTokenizer.from_pretrained(f"distilbert/{name}")
-    except OSError:
-        pytest.skip("The Hugging Face hub cannot be reached.")
-    assert_parity(tok.backend_tokenizer, route)
+@pytest.mark.parametrize(
+    "name, route",
+    [
+        ("distilbert/distilgpt2", "gigatoken"),
+        ("distilbert/distilbert-base-uncased", "word cache"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "word cache"),
+    ],
+)
+def test_fast_routes_give_the_ids_of_real_tokenizers(name, route, monkeypatch):
+    assert_parity(real_tokenizer(name).backend_tokenizer, route, monkeypatch)
+
+
+def test_gigatoken_never_sees_a_long_text(monkeypatch):
+    load, sizes = gigatoken_route.load_gigatoken, []
+
+    def load_watched(definition):
+        encode = load(definition)
+        return lambda text: sizes.append(len(text)) or encode(text)
+
+    monkeypatch.setattr(gigatoken_route, "load_gigatoken", load_watched)
+    make_encoder(byte_level())(list(long_and_unspaced()))
+    assert gigatoken_route.STRETCH <= max(sizes) <= 2 * gigatoken_route.STRETCH and sum(sizes) > 120_000
+
+
+def unigram_whose_copy_differs():
+    "Its scores tie within their last bit, which `tokenizers` does not always read back from JSON."
+    rng = random.Random(0)
+    while True:
+        a, b = -rng.uniform(1, 9), -rng.uniform(1, 9)
+        tok = tokenizers.Tokenizer(models.Unigram([("<unk>", 0.0), ("a", a), ("b", b), ("ab", a + b)], 0, False))
+        if tokenizers.Tokenizer.from_str(tok.to_str()).encode("ab").ids != tok.encode("ab").ids:
+            return tok, "ab"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        unigram_whose_copy_differs,
+        pytest.param(lambda: (real_tokenizer("google-t5/t5-small"), "Title\n-------"), marks=pytest.mark.hub),
+    ],
+)
+def test_every_copy_of_a_unigram_tokenizer_breaks_ties_as_it_does(make, tmp_path):
+    tok, text = make()
+    expected = getattr(tok, "backend_tokenizer", tok).encode(text).ids
+    assert docs(pickle.loads(pickle.dumps(make_encoder(tok)))([text])) == [expected]
+    store = TokenStore.from_texts([text], tmp_path, tok, key="v1", n_workers=0)
+    assert store[0].tolist() == expected
+    for coder in (Coder(store), pickle.loads(pickle.dumps(Coder(store)))):
+        assert coder.encode(text).tolist() == expected
+
+
+def test_a_store_that_a_rounded_copy_filled_is_not_reused(tmp_path):
+    tok, text = unigram_whose_copy_differs()
+    TokenStore.from_texts([text], tmp_path, tokenizers.Tokenizer.from_str(tok.to_str()), key="v1", n_workers=0)
+    with pytest.raises(FileExistsError, match="different tokenizer"):
+        TokenStore.from_texts([text], tmp_path, tok, key="v1", n_workers=0)
 
 
 def test_an_added_word_that_is_normalized_keeps_the_plain_route():
@@ -307,43 +415,47 @@ def test_an_added_word_that_is_normalized_keeps_the_plain_route():
 
 
 def wrong_on(word, monkeypatch):
-    load = libraries.LOADERS["gigatoken"]
+    load = gigatoken_route.load_gigatoken
 
     def load_wrong(definition):
         encode = load(definition)
         return lambda text: encode(text.replace(word, "?"))
 
-    monkeypatch.setitem(libraries.LOADERS, "gigatoken", load_wrong)
+    monkeypatch.setattr(gigatoken_route, "load_gigatoken", load_wrong)
 
 
-def test_a_library_that_is_missing_or_fails_a_probe_is_not_used(monkeypatch):
+@pytest.mark.parametrize("cause", ["snake_case", "ModuleNotFoundError"])
+def test_gigatoken_says_once_that_it_is_missing_or_fails_a_probe(cause, monkeypatch):
     tok = byte_level()
-    wrong_on("snake_case", monkeypatch)
-    assert "snake_case" in "".join(PROBES) and make_encoder(tok).route == "plain"
-    monkeypatch.undo()
-    monkeypatch.setitem(sys.modules, "gigatoken", None)
-    assert make_encoder(tok).route == "plain"
+    wrong_on("snake_case", monkeypatch) if cause in "".join(PROBES) else monkeypatch.setitem(
+        sys.modules, "gigatoken", None
+    )
+    encoder = make_encoder(tok)
+    with pytest.warns(UserWarning, match=f"gigatoken cannot be used.*{cause}") as said:
+        assert encoder.route == pickle.loads(pickle.dumps(encoder)).route == "word cache"
+    assert len(said) == 1 and docs(encoder(["snake_case"])) == [tok.encode("snake_case").ids]
 
 
 def test_a_difference_in_a_sample_raises_and_both_remedies_work(monkeypatch):
     tok, texts = byte_level(), ["a zebra crossing"]
     wrong_on("zebra", monkeypatch)
     encoder = make_encoder(tok)
-    with pytest.raises(RouteDiffers, match=f"gigatoken.*zebra.*{libraries.OPT_OUT}=1"):
+    with pytest.raises(RouteDiffers, match=f"gigatoken.*zebra.*{OPT_OUT}=1"):
         encoder(texts)
     encoder.use_plain_route()
-    monkeypatch.setenv(libraries.OPT_OUT, "1")
+    monkeypatch.setenv(OPT_OUT, "1")
     opted_out = make_encoder(tok)
     assert opted_out.route == "plain"
-    monkeypatch.delenv(libraries.OPT_OUT)
+    monkeypatch.delenv(OPT_OUT)
     for plain in (encoder, pickle.loads(pickle.dumps(encoder)), opted_out):
         assert docs(plain(texts)) == [tok.encode(texts[0]).ids]
 
 
-@pytest.mark.parametrize("make", [lambda: SPACY, byte_level])
+@pytest.mark.parametrize("make", [lambda: SPACY, byte_level, lambda: bert(lowercase=True)])
 def test_an_encoder_pickles_without_its_cache_and_serves_threads(make, monkeypatch):
     monkeypatch.setattr(word_cache, "MAX_ENTRIES", 100)
-    monkeypatch.setattr(libraries, "MAX_GROWTH", -(2**40))
+    monkeypatch.setattr(subword_cache, "MAX_PIECES", 100)
+    monkeypatch.setattr(gigatoken_route, "MAX_GROWTH", -(2**40))
     encoder = make_encoder(make())
     chunks = [list(awkward(ALPHABETS["all"], 100, seed)) for seed in range(8)]
     expected = [docs(encoder(chunk)) for chunk in chunks]

@@ -6,6 +6,7 @@
 __all__ = ['SENTENCEPIECE_FILE', 'SpacyEncoder', 'SentencePieceEncoder', 'make_encoder', 'save_encoder', 'restore_encoder']
 
 # %% ../../../nbs/api/text/tokenizers/encoders.ipynb #afc1b7aa
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,9 @@ from .interface import RouteDiffers as RouteDiffers
 from .word_cache import DEFAULT_RULES, WordCache
 
 # %% ../../../nbs/api/text/tokenizers/encoders.ipynb #45a6fbdc
+_DIFFERS = "The word cache does not match this version of {}, so tokenizing will be slower, with the same tokens."
+
+
 class SpacyEncoder(Encoder):
     "fastai's default tokenizer, for a language that spaCy splits by rules."
 
@@ -38,7 +42,10 @@ class SpacyEncoder(Encoder):
     @cached_property
     def splitter(self) -> SpacySplitter | None:
         splitter = SpacySplitter(self.tok.pipe.__self__)
-        return splitter if list(map(splitter, PROBES)) == list(map(list, self.tok(PROBES))) else None
+        if list(map(splitter, PROBES)) == list(map(list, self.tok(PROBES))):
+            return splitter
+        warnings.warn(_DIFFERS.format("spaCy"), stacklevel=2)
+        return None
 
     def split(self, texts: Iterable[str]) -> Iterable[Iterable[str]]:
         return map(self.splitter, map(str, texts)) if self.splitter else self.tok(texts)
@@ -51,7 +58,10 @@ class SpacyEncoder(Encoder):
             return None
         cache = WordCache(splitter, compose(*self.post_rules))
         fast, plain = cache(PROBES), self.encode_plainly(PROBES)
-        return cache if fast.ids.tolist() == plain.ids.tolist() and fast[1:] == plain[1:] else None
+        if fast.ids.tolist() == plain.ids.tolist() and fast[1:] == plain[1:]:
+            return cache
+        warnings.warn(_DIFFERS.format("fastai"), stacklevel=2)
+        return None
 
     def essence(self) -> object:
         return self.tok.pipe.__self__.tokenizer.to_bytes(exclude=["vocab"])
@@ -88,6 +98,8 @@ class SentencePieceEncoder(Encoder):
 # %% ../../../nbs/api/text/tokenizers/encoders.ipynb #bc7fdabe
 def make_encoder(tok: Any = None, rules: Any = None) -> Encoder:
     "The encoder for what a user passed as `tok` and `rules`; by default fastai's."
+    if isinstance(tok, Encoder):
+        return tok
     if isinstance(tok, Tokenizer):
         rules = tok.rules if rules is None else rules
         tok = tok if is_hugging_face(tok) else tok.tok

@@ -6,8 +6,9 @@
 __all__ = ['HUGGING_FACE_FILE', 'Settings', 'HuggingFaceTokenizer', 'is_hugging_face', 'HuggingFaceEncoder']
 
 # %% ../../../nbs/api/text/tokenizers/huggingface.ipynb #fd9ed5cb
+import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,8 +19,11 @@ from fastcore.basics import compose
 
 from ...base.files import write_bytes
 from ...base.sizes import MB
-from .interface import Encoded, Encoder, Route, Rule
-from .libraries import find_library_route
+from .backends import load_backend
+from .gigatoken_route import GigatokenRoute, suits_gigatoken
+from .interface import OPT_OUT, Encoded, Encoder, Route, Rule
+from .safe_cuts import kind_of
+from .subword_cache import BertCache, SubwordCache
 
 if TYPE_CHECKING:
     import tokenizers
@@ -29,7 +33,7 @@ HUGGING_FACE_FILE = "tokenizer.json"
 _SPLIT = "split_special_tokens"  # The one setting that changes the ids. Neither JSON nor a pickle of a backend has it.
 _SETTINGS = [
     *(f"{role}_token_id" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
-    *("padding_side", "truncation_side", "model_max_length"),
+    *("padding_side", "truncation_side", "model_max_length", "chat_template"),
 ]
 _NO_MAX_LENGTH = 10**20  # transformers writes a larger number for "unknown"
 Settings = dict[str, Any]
@@ -53,16 +57,19 @@ class HuggingFaceTokenizer(Tokenizer):
         self.settings = settings or {}
         backend.encode_special_tokens = _SPLIT in self.settings
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"backend": self.backend.to_str()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
+        if isinstance(state["backend"], str):  # earlier releases pickled the backend itself
+            self.backend = load_backend(state["backend"])
         self.backend.encode_special_tokens = _SPLIT in self.settings
 
     @classmethod
     def from_store(cls, entry: dict[str, Any], folder: Path) -> Self:
         "The tokenizer, without rules, that a store in `folder` describes with `entry`."
-        import tokenizers
-
-        backend = tokenizers.Tokenizer.from_file(str(folder / HUGGING_FACE_FILE))
+        backend = load_backend((folder / HUGGING_FACE_FILE).read_text(encoding="utf-8"))
         return cls(backend, [], entry["pad_id"], entry.get("settings"))
 
     @property
@@ -102,39 +109,52 @@ class HuggingFaceEncoder(Encoder):
     "A tokenizer from `transformers` or `tokenizers`. One without a padding token pads with its end-of-text token."
 
     chunk_size = MB
+    may_use_gigatoken = True
 
     def __init__(self, tok: Any, rules: Sequence[Rule]) -> None:
         backend = tok.backend if isinstance(tok, HuggingFaceTokenizer) else getattr(tok, "backend_tokenizer", tok)
         if not hasattr(backend, "to_str"):
             raise TypeError(f"{type(tok).__name__} is not a fast tokenizer. Load it with `use_fast=True`.")
-        import tokenizers
-
         pad_ids = [getattr(tok, "pad_token_id", None), (backend.padding or {}).get("pad_id")]
         self.pad_id = next((i for i in [*pad_ids, getattr(tok, "eos_token_id", None)] if i is not None), None)
         self.settings = _settings(tok)
-        super().__init__(tokenizers.Tokenizer.from_str(backend.to_str()), rules)
+        super().__init__(load_backend(backend.to_str()), rules)
         self.tok.no_padding()
         self.tok.no_truncation()
         self.tok.encode_special_tokens = _SPLIT in self.settings
+        self.definition = self.tok.to_str()  # The content of `tokenizer.json`
         self.spare_pad_id = _spare_pad_id(self.tok)
         size = max(self.tok.get_vocab().values()) + 1
         self.vocab = [self.tok.id_to_token(i) or f"<unused {i}>" for i in range(size)]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.tok.encode_special_tokens = _SPLIT in self.settings
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"tok": None}
 
-    @cached_property
-    def definition(self) -> str:
-        "The content of `tokenizer.json`."
-        return self.tok.to_str()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, tok=load_backend(state["definition"]))
+        self.tok.encode_special_tokens = _SPLIT in self.settings
 
     def encode_plainly(self, texts: Sequence[str]) -> Encoded:
         docs = [np.array(self.tok.encode(text).ids, np.uint32) for text in map(compose(*self.rules), texts)]
         return Encoded(np.concatenate([np.zeros(0, np.uint32), *docs]), list(map(len, docs)))
 
     def find_fast_route(self) -> Route | None:
-        return find_library_route(self.tok, self.definition, compose(*self.rules))
+        rule = compose(*self.rules)
+        if os.environ.get(OPT_OUT) or (kind := kind_of(self.tok)) is None:
+            return None
+        if self.may_use_gigatoken and suits_gigatoken(self.tok):
+            try:
+                return GigatokenRoute(self.tok, self.definition, rule)
+            except Exception as error:  # it is not installed, refuses this tokenizer or fails a probe
+                self.may_use_gigatoken = False  # so that the workers do not say it again
+                warnings.warn(
+                    f"gigatoken cannot be used, so tokenizing will be slower, with the same ids. It comes with "
+                    f"`fastai_memsafe[transformers]`. {type(error).__name__}: {error}",
+                    stacklevel=2,
+                )
+        if kind == "bert" and BertCache.suits(self.tok):
+            return BertCache(self.tok, rule)
+        return SubwordCache(self.tok, kind, rule)
 
     def essence(self) -> object:
         return [self.definition, _SPLIT] if _SPLIT in self.settings else self.definition

@@ -11,8 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from .backends import added_ids
 from .huggingface import HuggingFaceTokenizer
-from .libraries import added_ids
 
 # %% ../../../nbs/api/text/tokenizers/special_tokens.ipynb #113703ca
 _USUAL_NAMES = {

@@ -18,10 +18,10 @@ import numpy as np
 import pandas as pd
 from fastai.text import core
 
-from ...base.sizes import KB, MB
+from ...base.sizes import MB
 from .fast_spacy import SpacySplitter
 from .interface import Encoded, Rule
-from .pieces import PieceNumbers, cut
+from .pieces import BLOCK_SIZE, PieceNumbers, PieceTokens
 
 # %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #0867399c
 DEFAULT_RULES = [
@@ -68,11 +68,7 @@ _BATCH = 2048
 def _ints(values: Iterable[int]) -> np.ndarray:
     return np.fromiter(values, np.int64)
 
-
-def _view(column: array) -> np.ndarray:
-    return np.frombuffer(column, np.intc)
-
-
+# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #7fc32429
 class _Table:
     def __init__(self, splitter: SpacySplitter, post_rule: Rule) -> None:
         self.splitter = splitter
@@ -85,9 +81,10 @@ class _Table:
             self.meet[left : left + 2, right : right + 2] = True
         self.token_numbers = defaultdict(count(2).__next__, {_MARK: 0, core.BOS: 1})
         self.words = [_MARK, post_rule(core.BOS)]
-        row = {"start": 0, "length": 1, "first_word": -1, "last_word": -2, "first_kind": 0, "last_kind": 0}
+        row = {"first_word": -1, "last_word": -2, "first_kind": 0, "last_kind": 0}
         self.columns = {name: array("i", [value]) for name, value in row.items()}  # with the row of `_START`
-        self.tokens = array("i", [1])
+        self.tokens = PieceTokens()  # As indices into `words`
+        self.tokens.add([1], [1])
 
     def learn(self, pieces: list[bytes]) -> None:
         "Add a row for each of `pieces`."
@@ -99,16 +96,8 @@ class _Table:
         kinds = self._take("last_kind", left) * len(self.meet) + self._take("first_kind", right)
         return self.meet.take(kinds) | (self._take("last_word", left) == self._take("first_word", right))
 
-    def gather(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The tokens of `pieces`, as indices into `words`, and the number of tokens in each text."
-        lengths = self._take("length", pieces)
-        offsets = np.cumsum(lengths, dtype=np.intp) - lengths
-        places = np.repeat(self._take("start", pieces) - offsets, lengths)
-        places += np.arange(len(places))
-        return _view(self.tokens).take(places), np.diff(offsets[pieces == 0], append=len(places))
-
     def _take(self, name: str, pieces: np.ndarray) -> np.ndarray:
-        return _view(self.columns[name]).take(pieces)
+        return np.frombuffer(self.columns[name], np.intc).take(pieces)
 
     def _learn(self, texts: list[str]) -> None:
         before = core.replace_rep(f"{_MARK}{f' {_MARK}'.join(texts)} {_MARK}")
@@ -120,10 +109,7 @@ class _Table:
         marks = np.flatnonzero(_ints(map(_MARK.__eq__, tokens)))
         numbers = _ints(map(self.token_numbers.__getitem__, self.splitter.join_specials(tokens, spaced)))
         new_words = list(islice(reversed(self.token_numbers), len(self.token_numbers) - len(self.words)))
-        lengths = np.diff(np.flatnonzero(numbers == 0)) - 1
         rows = {
-            "start": len(self.tokens) + np.cumsum(lengths) - lengths,
-            "length": lengths,
             "first_word": _hashes(_FIRST_WORD.findall(before)[:-1]),
             "last_word": _hashes("".join(old.rsplit(None, 1)[-1:]) for old in olds),
             "first_kind": kinds[marks[:-1] + 1] + has_repeat,
@@ -132,7 +118,7 @@ class _Table:
             ),
         }
         self.words += map(self.post_rule, reversed(new_words))
-        self.tokens.frombytes(numbers[numbers > 0].astype(np.intc).tobytes())
+        self.tokens.add(numbers[numbers > 0], np.diff(np.flatnonzero(numbers == 0)) - 1)
         for name, values in rows.items():
             self.columns[name].frombytes(values.astype(np.intc).tobytes())
 
@@ -144,7 +130,13 @@ def _hashes(words: Iterable[str]) -> np.ndarray:
 # %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #a918549c
 MAX_ENTRIES = 200_000  # Pieces and distinct tokens
 MAX_BYTES = 5 * MB  # The text of the pieces
-_BLOCK = 128 * KB  # So that a block's arrays stay in the processor's cache
+
+
+def _cut(data: bytes) -> np.ndarray:
+    "Where each piece of `data` starts, and where the last one stops. Text is cut only at ASCII whitespace."
+    codes = np.frombuffer(data, np.uint8)
+    is_space = (codes == ord(" ")) | (codes - ord("\t") <= ord("\r") - ord("\t"))
+    return np.flatnonzero(np.concatenate([[True], is_space[1:] > is_space[:-1], [True]]))
 
 
 def _blocks(texts: Sequence[str]) -> Iterator[bytes]:
@@ -154,13 +146,13 @@ def _blocks(texts: Sequence[str]) -> Iterator[bytes]:
         block += _START
         if cleaned := _fix_html(text).strip():
             block += b" " + cleaned.encode()
-        if len(block) >= _BLOCK:
+        if len(block) >= BLOCK_SIZE:
             yield bytes(block)
             block.clear()
     if block:
         yield bytes(block)
 
-
+# %% ../../../nbs/api/text/tokenizers/word_cache.ipynb #3111d190
 class WordCache:
     "The route for `DEFAULT_RULES`, then `splitter`, then `post_rule` on each token."
 
@@ -180,7 +172,7 @@ class WordCache:
             if self._is_full() or self.is_busy:
                 self._clear()
             self.is_busy = True  # and stays so after an error or Ctrl-C, which may leave a row half written
-            tokens, lens = zip(*(self.table.gather(self._pieces(block)) for block in _blocks(texts)), strict=True)
+            tokens, lens = zip(*(self.table.tokens.gather(self._pieces(b)) for b in _blocks(texts)), strict=True)
             self.is_busy = False
             ids, numbers = pd.factorize(np.concatenate(tokens), size_hint=2**15)
             return Encoded(
@@ -189,7 +181,7 @@ class WordCache:
 
     def _pieces(self, data: bytes) -> np.ndarray:
         "The numbers of the pieces of `data`, joined until none affects the next."
-        cuts = cut(data)
+        cuts = _cut(data)
         pieces = self.number(data, cuts[:-1], cuts[1:])
         joined = np.flatnonzero(self.table.joins(pieces[:-1], pieces[1:])) + 1  # the cuts that have to go
         while len(joined):
@@ -207,6 +199,5 @@ class WordCache:
 
     def _clear(self) -> None:
         self.table = _Table(self.splitter, self.post_rule)
-        self.number = PieceNumbers(self.table.learn)
-        self.number.numbers[_START] = 0
+        self.number = PieceNumbers(self.table.learn, known=[_START])
         self.is_busy = False
