@@ -30,7 +30,7 @@ def _random_docs(n_docs: int, mean_len: int) -> Iterator[np.ndarray]:
 
 def random_store(n_docs: int, mean_len: int) -> "TokenStore":
     "A store of random tokens, whose documents' lengths are spread evenly around `mean_len`."
-    from fastai_memsafe.all import TokenStore  # late, so that a benchmark can choose which release to import
+    from fastai_memsafe.all import TokenStore  # late, so that the tokenizing benchmark forks with cold caches
 
     with redirect_stdout(None):
         return TokenStore.from_ids(_random_docs(n_docs, mean_len), DATA / f"ids-{n_docs}x{mean_len}", VOCAB, key="v1")

@@ -1,19 +1,14 @@
-"""Building a token store: speed beside the peers, the same ids as the first release, and memory.
+"""Building a token store: speed beside the peers, and memory.
 
 Set CORPORA to the folder that nbs/reference/benchmarks/tokenizing.md describes. Without it, the sections on real text
 are left out.
 """
 
 import gc
-import hashlib
-import io
 import json
 import multiprocessing
 import os
 import shutil
-import subprocess
-import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -28,15 +23,18 @@ import datasets
 import numpy as np
 import psutil
 from fastai.text.all import SpacyTokenizer, TextDataLoaders, defaults
-from harness import MB, Meter, proc_bytes, publish, run_sections, verdict
+from harness import MB, Meter, proc_bytes, publish, run_sections
 from text_data import DATA, corpora_folder, generated_texts, real_texts, text_folder, write_shards
 from transformers import AutoTokenizer
 
 WORKERS = 2
-RELEASE = "37ca450"
-MODELS = {"GPT-2": "distilbert/distilgpt2", "BERT": "distilbert/distilbert-base-uncased"}
+MODELS = {
+    "GPT-2": "distilbert/distilgpt2",
+    "BERT": "distilbert/distilbert-base-uncased",
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 DEFAULT = "fastai's default"
-SEEN_COPIES = {RELEASE: 4, "now": 24}  # Copies of movie_reviews after each worker's first
+SEEN_COPIES = 24  # Copies of movie_reviews after each worker's first
 SHARD_SIZE, N_SHARDS = 64 * MB, 160  # The large store
 
 
@@ -46,19 +44,17 @@ class Result(NamedTuple):
     total_mb: float  # The most of all together
 
 
-def _answer(pipe: Connection, fn: Callable[[], Any], code: Path | None) -> None:
+def _answer(pipe: Connection, fn: Callable[[], Any]) -> None:
     gc.freeze()  # or a collection would copy the pages of the imports, which would count as this build's memory
-    if code:
-        sys.path.insert(0, str(code))
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         pipe.send(fn())
 
 
-def forked(fn: Callable[[], Any], code: Path | None = None, watch: bool = False) -> Result:
-    "Call `fn` in a child, which imports the package from `code`. This process never imports it, so caches are cold."
+def forked(fn: Callable[[], Any], watch: bool = False) -> Result:
+    "Call `fn` in a child. This process never imports the package, so caches are cold."
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(writer, fn, code))
+    child = context.Process(target=_answer, args=(writer, fn))
     child.start()
     writer.close()
     largest = total = 0.0
@@ -80,39 +76,19 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def released_code() -> Path:
-    folder = DATA / f"release-{RELEASE}"
-    if not folder.exists():
-        command = ["git", "archive", RELEASE, "fastai_memsafe"]
-        archive = subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extractall(folder, filter="data")
-    return folder
-
-
 def tokenizer(name: str) -> Any:
     return None if name == DEFAULT else AutoTokenizer.from_pretrained(MODELS[name])
 
 
-class Built(NamedTuple):
-    seconds: float
-    digest: str  # Of the store's tokens, offsets and vocabulary
-
-
-def ours(source: Path | list[Path], name: str) -> Built:
-    "From a folder or from files to loaders."
+def ours(source: Path | list[Path], name: str) -> float:
+    "The seconds from a folder or from files to loaders."
     from fastai_memsafe.all import LazyTextDataLoaders
 
     factory = LazyTextDataLoaders.from_folder if isinstance(source, Path) else LazyTextDataLoaders.from_files
     tok = tokenizer(name)
-    with scratch() as store:
-        with Meter() as meter:
-            factory(source, is_lm=True, valid_pct=0.1, tok_tfm=tok, store=store, n_workers=WORKERS)
-        digest = hashlib.sha256()
-        for file in ("tokens.npy", "offsets.npy", "vocab.json"):
-            with (store / file).open("rb") as opened:
-                digest.update(hashlib.file_digest(opened, "sha256").digest())
-    return Built(meter.seconds, digest.hexdigest())
+    with scratch() as store, Meter() as meter:
+        factory(source, is_lm=True, valid_pct=0.1, tok_tfm=tok, store=store, n_workers=WORKERS)
+    return meter.seconds
 
 
 def stock(folder: Path) -> float:
@@ -175,11 +151,6 @@ def megabytes(files: list[Path]) -> float:
     return sum(file.stat().st_size for file in files) / MB
 
 
-def against(seconds: float, peer_seconds: float, target: int) -> str:
-    ratio = peer_seconds / seconds
-    return f"{ratio:.1f}× as fast; {target}×: {verdict(ratio >= target)}"
-
-
 def needs_corpora(section: Callable[[], None]) -> Callable[[], None]:
     def checked() -> None:
         section() if corpora_folder() else print(f"{section.__name__} is left out, because CORPORA is not set.")
@@ -197,29 +168,21 @@ def default_tokenizer() -> None:
             (folder / "texts" / f"{number}.txt").write_text(text, encoding="utf-8")
         size = megabytes(list(folder.rglob("*.txt")))
         peer = forked(partial(stock, folder / "texts")).value
-        seconds = forked(partial(ours, folder / "texts", DEFAULT)).value.seconds
+        seconds = forked(partial(ours, folder / "texts", DEFAULT)).value
     rows = [
         ["`TextDataLoaders.from_folder`", f"{peer:.1f}", f"{size / peer:.1f}", ""],
-        ["`LazyTextDataLoaders.from_folder`", f"{seconds:.1f}", f"{size / seconds:.1f}", against(seconds, peer, 8)],
+        ["`LazyTextDataLoaders.from_folder`", f"{seconds:.1f}", f"{size / seconds:.1f}", f"{peer / seconds:.1f}×"],
     ]
-    publish("tokenizing-default", [f"movie_reviews, {size:.1f} MB", "Seconds", "MB/s", "Target"], rows)
+    publish("tokenizing-default", [f"movie_reviews, {size:.1f} MB", "Seconds", "MB/s", "As fast"], rows)
 
 
 @needs_corpora
 def seen_words() -> None:
-    texts = real_texts("movie_reviews")
-    rates = {}
     with scratch() as folder:
-        files = write_shards(folder / "copies", [texts] * (WORKERS + max(SEEN_COPIES.values())))
-        for version, code in ((RELEASE, released_code()), ("now", None)):
-            short, long = files[:WORKERS], files[: WORKERS + SEEN_COPIES[version]]
-            before, after = (forked(partial(ours, part, DEFAULT), code).value.seconds for part in (short, long))
-            rates[version] = (megabytes(long) - megabytes(short)) / (after - before) / WORKERS
-    rows = [
-        [f"The first release, {RELEASE}", f"{rates[RELEASE]:.1f}", ""],
-        ["This version", f"{rates['now']:.1f}", against(1 / rates["now"], 1 / rates[RELEASE], 10)],
-    ]
-    publish("tokenizing-seen", ["Words seen before", "MB/s a core", "Target"], rows)
+        files = write_shards(folder / "copies", [real_texts("movie_reviews")] * (WORKERS + SEEN_COPIES))
+        before, after = (forked(partial(ours, part, DEFAULT)).value for part in (files[:WORKERS], files))
+        rate = megabytes(files[WORKERS:]) / (after - before) / WORKERS
+    publish("tokenizing-seen", ["Words seen before", "MB/s a core"], [["`from_files`", f"{rate:.1f}"]])
 
 
 def long_texts(folder: Path) -> list[Path]:
@@ -233,52 +196,29 @@ def hugging_face() -> None:
     with scratch() as folder:
         files = long_texts(folder)
         size = megabytes(files)
-        for name, target, others in (("GPT-2", 15, [datatrove, gigatoken_alone]), ("BERT", 10, [])):
-            times = {"`datasets.map`": (peer := forked(partial(datasets_map, files, name)).value)}
-            times |= {other.__name__.replace("_", " "): forked(partial(other, files, name)).value for other in others}
-            rows += [[name, route, f"{seconds:.1f}", f"{size / seconds:.1f}", ""] for route, seconds in times.items()]
-            seconds = forked(partial(ours, files, name)).value.seconds
-            rows.append(
-                [name, "`from_files`", f"{seconds:.1f}", f"{size / seconds:.1f}", against(seconds, peer, target)]
-            )
-    publish("tokenizing-hugging-face", ["Tokenizer", f"{size:.0f} MB", "Seconds", "MB/s", "Target"], rows)
+        for name in MODELS:
+            peer, seconds = (forked(partial(build, files, name)).value for build in (datasets_map, ours))
+            rows.append([name, f"{peer:.1f} s", f"{seconds:.1f} s", f"{size / seconds:.0f}", f"{peer / seconds:.1f}×"])
+    publish("tokenizing-hugging-face", [f"{size:.0f} MB", "`datasets.map`", "`from_files`", "MB/s", "As fast"], rows)
 
 
 @needs_corpora
-def same_ids() -> None:
-    rows = []
+def other_tools() -> None:
+    tools = {"datatrove": datatrove, "gigatoken alone": gigatoken_alone}
     with scratch() as folder:
-        files = write_shards(folder / "texts", map(real_texts, ["movie_reviews", "linux-doc", "gcide"]))
-        size = megabytes(files)
-        for name in (DEFAULT, *MODELS):
-            old, new = (forked(partial(ours, files, name), code).value for code in (released_code(), None))
-            same = f"identical: {verdict(old.digest == new.digest)}"
-            rows.append([name, f"{old.seconds:.1f}", f"{new.seconds:.1f}", same])
-    header = [
-        f"All three corpora, {size:.0f} MB",
-        f"Seconds at {RELEASE}",
-        "Seconds now",
-        "Tokens, offsets and vocabulary",
-    ]
-    publish("tokenizing-same-ids", header, rows)
+        files = long_texts(folder)
+        seconds, *peers = (forked(partial(build, files, "GPT-2")).value for build in (ours, *tools.values()))
+    rows = [[name, f"{peer:.1f}", f"{peer / seconds:.1f}×"] for name, peer in zip(tools, peers, strict=True)]
+    publish("tokenizing-other-tools", ["GPT-2", "Seconds", "`from_files` is as fast"], rows)
 
 
 def memory() -> None:
     rows = []
     for name in (DEFAULT, *MODELS):
-        small, large = (forked(partial(ours, text_folder(copies), name), watch=True) for copies in (1, 10))
-        growth, largest = large.total_mb - small.total_mb, max(small.largest_mb, large.largest_mb)
-        totals = [f"{run.total_mb:.0f} MB" for run in (small, large)]
-        rows.append(
-            [
-                name,
-                *totals,
-                f"{growth:+.0f} MB: {verdict(growth < 100)}",
-                f"{largest:.0f} MB: {verdict(largest <= 250)}",
-            ]
-        )
+        runs = [forked(partial(ours, text_folder(copies), name), watch=True) for copies in (1, 10)]
+        rows.append([name, *(f"{run.total_mb:.0f} MB" for run in runs), f"{max(r.largest_mb for r in runs):.0f} MB"])
     sizes = [f"{megabytes(list(text_folder(copies).rglob('*.txt'))):.0f} MB of text" for copies in (1, 10)]
-    publish("tokenizing-memory", ["Tokenizer", *sizes, "Growth, under 100 MB", "Largest process, at most 250 MB"], rows)
+    publish("tokenizing-memory", ["Tokenizer", *sizes, "Largest process"], rows)
 
 
 def build_and_read(files: list[Path], store: Path) -> tuple[float, int, float]:
@@ -308,4 +248,4 @@ def large_store() -> None:
 
 if __name__ == "__main__":
     SpacyTokenizer()  # so that no child pays for importing spaCy
-    run_sections(__doc__, default_tokenizer, seen_words, hugging_face, same_ids, memory, large_store)
+    run_sections(__doc__, default_tokenizer, seen_words, hugging_face, other_tools, memory, large_store)

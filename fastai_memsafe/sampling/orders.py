@@ -92,6 +92,8 @@ def _between_ends(batches: Permutation, step: int) -> int:
 # %% ../../nbs/api/sampling/orders.ipynb #f2356b8c
 def longest_first(corpus: Lengths) -> np.ndarray:
     "All items of `corpus`."
+    if len(corpus) > 2**32:
+        raise ValueError(f"At most {2**32:,} documents can be sorted by length, and these are {len(corpus):,}.")
     keys = np.empty(len(corpus), np.int64)
     for items, lens in corpus.scan():
         keys[items] = items - (lens << 32)

@@ -57,7 +57,19 @@ class Task:
 
     def row(self, ids: np.ndarray) -> np.ndarray:
         "What the model sees of a document with these `ids`."
+        if self.targets is not None:
+            ids = self._for_classifier(ids)
         return ids[: self.max_len][::-1] if self.backwards else ids[: self.max_len]
+
+    def _for_classifier(self, ids: np.ndarray) -> np.ndarray:
+        "fastai's classifier takes each `pad_id` for padding, and gives NaN for a row of nothing else."
+        if (specials := self.specials) and (pad_id := self.pad_id) in specials.before + specials.after:
+            ids = ids[1:] if pad_id in specials.before and pad_id in ids[:1] else ids
+            ids = ids[:-1] if pad_id in specials.after and pad_id in ids[-1:] else ids
+        if len(ids):
+            return ids
+        space = self.coder.encode(" ").tolist() if specials else []
+        return np.array([next(i for i in (*space, 0, 1) if i != self.pad_id)])
 
     def identity(self) -> list:
         "The settings that change the rows, beyond their direction."

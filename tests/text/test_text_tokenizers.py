@@ -23,7 +23,7 @@ from fastai_memsafe.all import TokenStore
 from fastai_memsafe.text.store_tokenizer import Coder
 from fastai_memsafe.text.tokenizers import fast_spacy, gigatoken_route, safe_cuts, subword_cache, vocab, word_cache
 from fastai_memsafe.text.tokenizers.encoders import make_encoder
-from fastai_memsafe.text.tokenizers.interface import OPT_OUT, PROBES, RouteDiffers
+from fastai_memsafe.text.tokenizers.interface import OPT_OUT, RouteDiffers
 
 SPACY = SpacyTokenizer()
 SPACES = [*" " * 12, "  ", "\n", "\n\n", " \n ", "\t", "\r\n", "\xa0", "\x1c", "\x85", "\u2003", "\u3000"]
@@ -424,12 +424,13 @@ def wrong_on(word, monkeypatch):
     monkeypatch.setattr(gigatoken_route, "load_gigatoken", load_wrong)
 
 
-@pytest.mark.parametrize("cause", ["snake_case", "ModuleNotFoundError"])
+@pytest.mark.parametrize("cause", ["RouteDiffers", "ModuleNotFoundError"])
 def test_gigatoken_says_once_that_it_is_missing_or_fails_a_probe(cause, monkeypatch):
     tok = byte_level()
-    wrong_on("snake_case", monkeypatch) if cause in "".join(PROBES) else monkeypatch.setitem(
-        sys.modules, "gigatoken", None
-    )
+    if cause == "RouteDiffers":
+        wrong_on("snake_case", monkeypatch)  # which a probe holds
+    else:
+        monkeypatch.setitem(sys.modules, "gigatoken", None)
     encoder = make_encoder(tok)
     with pytest.warns(UserWarning, match=f"gigatoken cannot be used.*{cause}") as said:
         assert encoder.route == pickle.loads(pickle.dumps(encoder)).route == "word cache"

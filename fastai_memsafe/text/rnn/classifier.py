@@ -19,6 +19,7 @@ from ...sampling.orders import longest_first, shuffled_as_in_fastai
 from ..corpus import Corpus
 from ..distributed import shard_under_distrib_ctx
 from ..loader import LazyLoader
+from .padding import share_pad_id_with_learners
 from ..stored_dataset import TextDataset
 
 # %% ../../../nbs/api/text/rnn/classifier.ipynb #da71933e
@@ -33,8 +34,13 @@ class LazySortedDL(LazyLoader, SortedDL):
         if self.weighted:
             self.n = int(self.weighted.counts().sum())
         if not isinstance(lens, Corpus):
-            self._warn_of_lengths()
+            self._warn_of_large_batch()
         shard_under_distrib_ctx()
+        share_pad_id_with_learners(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        share_pad_id_with_learners(self)
 
     def get_idxs(self) -> np.ndarray:
         "The order of the coming epoch."
@@ -50,18 +56,11 @@ class LazySortedDL(LazyLoader, SortedDL):
         mixture = Mixture(weighted.bounds, weighted.counts(), self.seed, self.epoch) if weighted else None
         return shuffled_as_in_fastai(self.corpus, self.bs, self.seed, self.epoch, mixture=mixture)
 
-    def _warn_of_lengths(self) -> None:
-        n_empty = longest = 0
-        for _, lens in self.corpus.scan():
-            n_empty += int((lens == 0).sum())
-            longest = max(longest, int(lens.max()))
-        if n_empty:
-            warnings.warn(
-                f"{n_empty:,} documents have no tokens, and fastai's classifier gives NaN for those. Leave them out.",
-                stacklevel=3,
-            )
-        is_cut = isinstance(self.dataset, TextDataset) and self.dataset.task.max_len is not None
-        if not is_cut and (size := 8 * longest * min(self.bs, self.n)) > _LARGE_BATCH:
+    def _warn_of_large_batch(self) -> None:
+        if isinstance(self.dataset, TextDataset) and self.dataset.task.max_len is not None:
+            return
+        longest = max((int(lens.max()) for _, lens in self.corpus.scan()), default=0)
+        if (size := 8 * longest * min(self.bs, self.n)) > _LARGE_BATCH:
             warnings.warn(
                 f"The longest document has {longest:,} tokens, and its batch is padded to {size / MB:,.0f} MB. Pass "
                 "max_len= to keep only the start of each document, such as max_len=2000.",

@@ -6,7 +6,6 @@
 __all__ = ['Assembly']
 
 # %% ../../../nbs/api/text/rnn/loader_pair.ipynb #e41d73f9
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,11 +66,5 @@ class Assembly:
             raise ValueError(
                 f"The training set has {dls.train.n:,} documents, fewer than one batch of bs={dls.train.bs}. Use a "
                 "smaller bs or more documents."
-            )
-        if pad_id != 1:
-            warnings.warn(
-                f"These batches are padded with id {pad_id}, but `text_classifier_learner` assumes 1. After "
-                "making the learner, set `learn.model[0].pad_idx = dls.pad_id`.",
-                stacklevel=4,
             )
         return dls
