@@ -96,7 +96,9 @@ def compare(table: str, *jobs: Job) -> None:
     rows = []
     for job in jobs:
         found = [run_fresh(measure, job, route).value for route in (plain_loop, trainer, ours)]
-        rows.append([f"{job.title}, {job.bs} × {MAX_LEN}", *(f"{mb:,.0f} MB, {seconds:.2f} s" for mb, seconds in found)])
+        rows.append(
+            [f"{job.title}, {job.bs} × {MAX_LEN}", *(f"{mb:,.0f} MB, {seconds:.2f} s" for mb, seconds in found)]
+        )
     publish(table, ["Model and batch", "A plain loop", "The `Trainer`", "`transformer_learner`"], rows)
 
 

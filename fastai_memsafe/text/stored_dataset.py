@@ -37,6 +37,7 @@ class Task:
     label_col: Any = None
     max_len: int | None = None  # The most tokens of a document that the model sees
     reading: dict[str, Any] | None = field(default=None, kw_only=True)  # How the training set's files were read
+    join: Any = field(default=None, kw_only=True)  # Makes one text of a test set's columns; by default as fastai does
 
     def __post_init__(self) -> None:
         check_max_len(self.max_len)
@@ -54,6 +55,18 @@ class Task:
         if specials is None or specials.pad is None or self.coder.pad_id in specials.ids:
             return self.coder.pad_id
         return specials.pad
+
+    def encode(self, text: str, as_stored: bool = False) -> Any:
+        "A test set's document for `text`, which is a user's string or what `join` made."
+        return self.coder.encode(text, as_stored)
+
+    def encode_item(self, item: Any) -> Any:
+        "The document for a test item of a kind that only this task takes, such as a pair; or else `None`."
+        return None
+
+    def item(self, ids: Any, store: TokenStore | None, doc: int) -> tuple:
+        "A dataset's item, without its label, for the document `ids`, which is number `doc` if it is from a `store`."
+        return (TensorText(torch.from_numpy(self.row(ids).astype(np.int64))),)
 
     def row(self, ids: np.ndarray) -> np.ndarray:
         "What the model sees of a document with these `ids`."
@@ -108,10 +121,10 @@ class TextDataset:
 
     def _item(self, i: int) -> tuple:
         ids, store, doc = self._read(i)
-        text = TensorText(torch.from_numpy(self.task.row(ids).astype(np.int64)))
+        item = self.task.item(ids, store, doc)
         if self.labels is None or self.task.targets is None:
-            return (text,)
-        return text, self.task.targets(self.labels[doc], store, doc, self.split_idx)
+            return item
+        return *item, self.task.targets(self.labels[doc], store, doc, self.split_idx)
 
     def __iter__(self) -> Iterator[tuple]:
         return map(self.__getitem__, range(len(self)))

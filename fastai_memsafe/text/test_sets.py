@@ -148,12 +148,14 @@ def _check_vocab(task: Task, store: TokenStore) -> None:
 
 
 def _encode(task: Task, item: Any, i: int, options: ReadOptions) -> Any:
+    if (document := task.encode_item(item)) is not None:
+        return document
     reader = options.reader()
     if _is_path(item):
         text = "".join(document.text for document in DocumentReader(reader).documents(stat_file("", os.fspath(item))))
-        return task.coder.encode(text, as_stored=True)
+        return task.encode(text, as_stored=True)
     if isinstance(item, str):
-        return task.coder.encode(reader.clean(item, "", i, multiline=False) or "")
+        return task.encode(reader.clean(item, "", i, multiline=False) or "")
     if isinstance(item, pd.Series):  # a row, as `learn.predict(df.iloc[0])` passes it
         return _from_frame(task, item.to_frame().T, False, options).docs[0]
     raise TypeError(f"Test item {i} is {item!r:.60}. Pass strings, paths, a DataFrame or a `TokenStore`.")
@@ -181,12 +183,12 @@ def _dataset(task: Task, documents: list[Document], with_labels: bool, items: An
 
 
 def _encoded(task: Task, source: Source) -> list[Document]:
-    return [doc._replace(text=task.coder.encode(doc.text, as_stored=True)) for doc in source.documents(0)]
+    return [doc._replace(text=task.encode(doc.text, as_stored=True)) for doc in source.documents(0)]
 
 
 def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool, options: ReadOptions) -> TextDataset:
     names = listify(options.text_col) or _text_columns(listify(task.text_col), df)
-    columns = Columns(names, _label_columns(task, with_labels, options))
+    columns = Columns(names, _label_columns(task, with_labels, options), join=task.join)
     documents = _encoded(task, FrameSource(df, columns, options.reader()))
     kept = df if len(documents) == len(df) else df.iloc[[document.line for document in documents]]
     return _dataset(task, documents, with_labels, kept)
@@ -203,12 +205,12 @@ def _from_tables(
     documents = []
     for table in tables:
         try:
-            documents += _encoded(task, source(table, Columns(names, label_col)))
+            documents += _encoded(task, source(table, Columns(names, label_col, join=task.join)))
         except MissingColumn as error:
             if options.text_col is not None or len(names) > 1:
                 raise
             try:
-                documents += _encoded(task, source(table, Columns("text", label_col)))
+                documents += _encoded(task, source(table, Columns("text", label_col, join=task.join)))
             except MissingColumn:
                 raise error from None
     origins = [Origin(i, document.file, document.line) for i, document in enumerate(documents)]

@@ -53,11 +53,12 @@ class EmbedTask(TransformerTask):
     prompt: str | None = None  # Put before each text; by default the model's own
     max_len_given: bool = True
 
-    def prepare_reading(self, tok: Any, options: dict[str, Any]) -> Any:
+    def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
+        tok = super().prepare_reading(tok, options, accepted)
         for name in ("valid_pct", "valid_col", "valid_files", "valid_ds", "splitter", "weights", "train", "valid"):
             if options.get(name) is not None:
                 raise TypeError(f"task='embed' has no split: `dls.valid` has every document. Leave {name}= out.")
-        options["valid_pct"] = 0
+        options |= {"valid_pct": 0} | ({"pool_splits": True} if "pool_splits" in accepted else {})
         settings = SentenceSettings.of(getattr(tok, "name_or_path", ""))
         self.max_len_given = self.max_len is not None
         self.max_len = self.max_len or settings.max_len  # type: ignore[assignment]

@@ -192,7 +192,7 @@ class LazyTransformerDataLoaders(DataLoaders):
     def _from(cls, reader: Any, source: Any, tok: Any, name: str, max_len: int | None, kwargs: dict[str, Any]) -> Self:
         task = _make_task(name, max_len, kwargs)
         tok = load_tokenizer(tok) if isinstance(tok, str | os.PathLike) else tok
-        tok = task.prepare_reading(tok, kwargs)
+        tok = task.prepare_reading(tok, kwargs, {field.name for field in fields(reader)})
         reading = reader.take_from(kwargs)
         refuse_unknown(kwargs, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTransformerDataLoaders")
         if reader is not StoreInput:  # before hours of tokenizing

@@ -16,6 +16,7 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import fa_collate
 from fastai.text.data import TensorText
+from fastcore.basics import listify
 from torch import Tensor
 
 from ...loading.token_means import IGNORED
@@ -26,6 +27,7 @@ from ..stored_dataset import StoredDataset, Task, TextDataset
 from ..tokenizers.special_tokens import SpecialTokens
 from .framing import without_edges
 from .model import Inputs, TransformerModel
+from .noted import ParagraphJoin
 from .pretrained import as_transformers, load_model
 
 # %% ../../../nbs/api/text/transformer/tasks.ipynb #ccfa23ac
@@ -62,8 +64,10 @@ class TransformerTask(Task):
         vars(self).update(state)
         upgrade_task(self)
 
-    def prepare_reading(self, tok: Any, options: dict[str, Any]) -> Any:
-        "Adjust the `options` with which the source is read, and return the tokenizer to read it with."
+    def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
+        "Adjust the source's `options`, whose names are among `accepted`. Returns the tokenizer to read it with."
+        if len(listify(options.get("text_col"))) > 1 and options.get("ids_col") is None:
+            self.join = ParagraphJoin()
         return tok
 
     def check_tokenizer(self, tokens: SpecialTokens) -> None:
@@ -81,8 +85,12 @@ class TransformerTask(Task):
     def attach(self, data: SplitStore) -> None:
         "Take over the tokenizer and the column names of `data`."
         self.coder = data.coder
-        self.text_col, self.label_col = data.columns.get("text_col"), data.columns.get("label_col")
+        vars(self).update(data.columns)
         self.given_ids = data.store.tokenizer_entry is None or self.text_col == []
+
+    def stored_join(self, name: str) -> Any:
+        "What makes a test set's text of its columns, if the store's recipe gives its own this `name`."
+        return ParagraphJoin()
 
     def datasets(self, data: SplitStore) -> list[TextDataset]:
         "The training and the validation set."
