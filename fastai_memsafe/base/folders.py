@@ -10,7 +10,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -96,6 +96,13 @@ class ResultFolder:
             )
         return manifest
 
+    def pending(self) -> dict[str, Any] | None:
+        "The manifest of a result whose publishing has begun and not ended, if there is one."
+        try:
+            return read_json(self.work / MANIFEST)
+        except ValueError as error:
+            raise ValueError(f"{self.work / MANIFEST} is damaged. Delete {self.path}, and make it again.") from error
+
     def open(self, remedy: str) -> dict[str, Any]:
         "The manifest of a result that is finished and whole. Otherwise an error, which ends with `remedy`."
         if (self.work / MANIFEST).exists():
@@ -107,7 +114,7 @@ class ResultFolder:
             raise FileNotFoundError(Message(f"{self.path} holds {state} {self.kind}. ", remedy))
         for name, size in manifest["files"].items():
             file = self.path / name
-            may_be_longer = name == manifest.get("growing")  # an append writes there before it publishes
+            may_be_longer = name in (manifest.get("growing"), *manifest.get("tails", ()))  # appends write there first
             if not file.exists() or (file.stat().st_size < size if may_be_longer else file.stat().st_size != size):
                 found = f"has {file.stat().st_size:,} bytes instead of {size:,}" if file.exists() else "is missing"
                 raise ValueError(
@@ -120,7 +127,7 @@ class ResultFolder:
         if not self.path.exists():
             return set()
         names = set(os.listdir(self.path))  # listed first, since another process may be publishing
-        pending = read_json(self.work / MANIFEST) or {}
+        pending = self.pending() or {}
         ours = {*pending.get("files", ()), *pending.get("replaces", ()), *_own_files(self.manifest() or {})}
         return {name for name in names - ours - {MANIFEST, _WORK, _LOCK} if not name.startswith(_OLD)}
 
@@ -149,12 +156,16 @@ class ResultFolder:
             shutil.rmtree(self.work)
         self.work.mkdir()
 
-    def publish(self, names: Iterable[str], kept: dict[str, int] | None = None, **fields: Any) -> None:
+    def publish(
+        self, names: Iterable[str] | Mapping[str, str], kept: dict[str, int] | None = None, **fields: Any
+    ) -> None:
         """Make the work folder's files `names` the result, with `fields` in its manifest. Call it with the lock held.
 
-        `kept` has the sizes of the files that stay from the result before it.
+        A dict gives, for each name, the file's path in the work folder. `kept` has the sizes of the files that stay
+        from the result before it.
         """
-        files = {name: (self.work / name).stat().st_size for name in names}
+        sources = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+        files = {name: (self.work / source).stat().st_size for name, source in sources.items()}
         self.claim(files)
         if held := next((name for name in files if is_held(self.path / name)), None):
             raise PermissionError(
@@ -164,11 +175,11 @@ class ResultFolder:
         files = {**(kept or {}), **files}
         replaces = sorted(_own_files(self.manifest() or {}) - files.keys())
         manifest = {"format": self.format, "version": self.version, **fields, "files": files}
-        write_json(self.work / MANIFEST, {**manifest, "replaces": replaces})
+        write_json(self.work / MANIFEST, {**manifest, "replaces": replaces, "sources": sources})
         self._finish_publishing()
 
     def _finish_publishing(self) -> None:
-        manifest = read_json(self.work / MANIFEST)
+        manifest = self.pending()
         if manifest is None:
             return
         (self.path / MANIFEST).unlink(missing_ok=True)  # so that old and new files never open as one result
@@ -177,10 +188,11 @@ class ResultFolder:
                 _move_aside(self.path / Path(name).name)
             except PermissionError:  # Windows, while the file is open: the next publishing tries again
                 manifest.setdefault("leftovers", []).append(name)
-        for file in self.work.iterdir():
-            if file.name in manifest["files"]:
-                _move_aside(self.path / file.name)
-                file.replace(self.path / file.name)
+        sources = manifest.pop("sources", {})
+        for name in manifest["files"]:
+            if (file := self.work / sources.get(name, name)).exists():
+                _move_aside(self.path / Path(name).name)
+                file.replace(self.path / Path(name).name)
         sync(self.path)
         write_json(self.work / "published.json", manifest)
         (self.work / "published.json").replace(self.path / MANIFEST)

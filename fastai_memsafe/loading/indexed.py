@@ -81,6 +81,11 @@ class StockPlan(Plan):
             items = [load_item(load, i, dataset, noted) for i in idxs.tolist()]
             yield _batch_of(items, idxs, errors, self._collate)
 
+    def can_load(self, position: int) -> bool:
+        errors: list[tuple[int, str]] = []
+        load_item(self.maker.do_item, position, self.maker.dataset, errors if self.drops_errors else None)
+        return not errors
+
     def read_full(self, todo: Assignment) -> Iterator[tuple[Batch, Assignment]]:
         bs, dtype = self.dl.bs, self.order.dtype
         # The range may reach one past the plan: the items that `drop_last` leaves over still fill a batch.
@@ -153,6 +158,11 @@ class TorchPlan(Plan):
             yield (
                 _batch_of(items, idxs, errors, self.dl.collate_fn) if errors else Batch(self.dl.collate_fn(items), idxs)
             )
+
+    def can_load(self, position: int) -> bool:
+        errors: list[tuple[int, str]] = []
+        self._load([position], errors if self.drops_errors else None)
+        return not errors
 
     def _load(self, idxs: list[int], errors: list | None) -> Any:
         dataset = self.dl.dataset

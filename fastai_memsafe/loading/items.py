@@ -21,7 +21,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ..identity.bytecode import vars_of
 from ..identity.settings import settings_of
-from .columns import Column, Scan, columns_of, pipeline_columns
+from .columns import Column, Scan, columns_of, pipeline_columns, spread
 
 # %% ../../nbs/api/loading/items.ipynb #e5b09662
 def _is_column(value: Any, n_items: int) -> bool:
@@ -90,6 +90,17 @@ class Items:
         if files := self.files(position):
             return files[0]
         return listed.index[position] if is_frame else None
+
+    def names(self, positions: np.ndarray) -> list:
+        "The `name` of each of these items, or its position if it has none."
+        if isinstance(self._listed, pd.DataFrame | pd.Series) and not self.have_files:  # rows may come in millions
+            return self._listed.index.take(positions).to_numpy(object).tolist()
+        return [position if (name := self.name(position)) is None else name for position in positions.tolist()]
+
+    @cached_property
+    def have_files(self) -> bool:
+        "Whether the items are made from files, going by some of them."
+        return any(map(self.files, spread(len(self), 16)))
 
     def scan(self) -> Scan | None:
         "A hash of each item, from a look at all of them; `None` if the dataset has no columns."
@@ -185,6 +196,9 @@ class _Subset(_Wrapper):
     def holders(self) -> Iterator[tuple[Any, str]]:
         yield self.dataset, "indices"
         yield from super().holders()
+
+    def collections(self) -> list[Any]:
+        return [self.dataset.indices, *super().collections()]
 
     def scan(self) -> Scan:
         indices = np.fromiter(map(int, self.dataset.indices), np.int64)

@@ -8,7 +8,7 @@ __all__ = ['IterablePlan', 'CountedPlan', 'checksum_of', 'WatchedPlan']
 # %% ../../nbs/api/loading/iterables.ipynb #b25fbdde
 import traceback
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
@@ -69,15 +69,15 @@ class CountedPlan(IterablePlan):
         self.source = dl if source is None else source  # What is iterated in the place of `dl`
         self.has_positions = in_order
         self.keeps_checksum = False
-        self.earlier_mark = (0, 0)  # One that an earlier attempt reached, and that this one must pass
+        self.earlier_marks: dict[int, int] = {}  # Those that an earlier attempt reached, and that this one must pass
         self.n_read = 0  # The items so far, in all shares, that lay beyond every earlier one
 
     def count_items(self) -> int:
         return self.n_read
 
-    def keep_marks(self, earlier: tuple[int, int] = (0, 0)) -> None:
+    def keep_marks(self, earlier: Mapping[int, int]) -> None:
         self.keeps_checksum = True
-        self.earlier_mark = max(self.earlier_mark, earlier)
+        self.earlier_marks.update(earlier)
 
     def _batches(self) -> Iterator[Batch]:
         self.n_read, furthest = 0, -1
@@ -87,10 +87,10 @@ class CountedPlan(IterablePlan):
                 furthest = max(furthest, batch.idxs.max())
             checks = self.keeps_checksum or self.share.world > 1
             self.mark = (count, checksum_of(batch.data, self.mark[1]) if checks else 0)
-            if count == self.earlier_mark[0] and self.mark != self.earlier_mark:
+            if self.earlier_marks.get(count, self.mark[1]) != self.mark[1]:
                 raise self._changed()
             yield batch if self.has_positions else batch._replace(idxs=None)
-        if self.mark[0] < self.earlier_mark[0]:
+        if self.mark[0] < max(self.earlier_marks, default=0):
             raise self._changed()
 
     def _rows(self) -> Iterator[Batch]:
@@ -102,7 +102,7 @@ class CountedPlan(IterablePlan):
     def _changed(self) -> ValueError:
         return ValueError(
             f"Cannot resume: the items differ from those of the first attempt, within the first "
-            f"{self.earlier_mark[0]} batches. Pass the same items, or `resume=False` to start again."
+            f"{max(self.earlier_marks)} batches. Pass the same items, or `resume=False` to start again."
         )
 
 

@@ -7,7 +7,7 @@ __all__ = ['NO_ITEMS', 'Batch', 'Windows', 'Assignment', 'Plan', 'with_rest', 'P
 
 # %% ../../nbs/api/loading/plan.ipynb #9c321421
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -91,8 +91,12 @@ class Plan(ABC):
             seen[positions[positions < len(seen)]] = True
         return int(np.count_nonzero(seen))
 
-    def keep_marks(self, earlier: tuple[int, int] = (0, 0)) -> None:
-        "Keep `mark` up to date, and raise unless the pass goes through the mark that an `earlier` attempt reached."
+    def can_load(self, position: int) -> bool:
+        "Whether the item at `position` loads. Unless the plan `drops_errors`, the item's error is raised."
+        return True
+
+    def keep_marks(self, earlier: Mapping[int, int]) -> None:
+        "Keep `mark` up to date, and raise unless the pass goes through the marks that an `earlier` attempt reached."
         return  # a seekable plan's items are known before they are read
 
     def for_rank(self, share: Share) -> "Plan":
@@ -129,6 +133,9 @@ class PickedPlan(Plan):
 
     def count_items(self) -> int:
         return self.whole.count_items()
+
+    def can_load(self, position: int) -> bool:
+        return self.whole.can_load(position)
 
 # %% ../../nbs/api/loading/plan.ipynb #5eb2466c
 class PlannedLoader:

@@ -21,7 +21,7 @@ from torch import Tensor
 from ..base.nests import batch_size, leaves, map_leaves
 from ..loading.plan import Batch
 from ..loading.token_means import IGNORED
-from .naming import Namer
+from .naming import Namer, no_names
 from .trials import ListReader, other_rows
 
 # %% ../../nbs/api/preds/batch.ipynb #8c0a2990
@@ -120,7 +120,7 @@ class PassInfo(NamedTuple):
     lists: ListReader
     act: Callable | None = None  # By default the loss function's activation, or none for a layer
     layer: Any = None  # The name of a layer, or a list or dict of names
-    namer: Namer | None = None
+    namer: Namer = no_names
     classes: list | None = None  # The names that the loaders know, which need not be those of the model's outputs
     token_targets: bool = False  # As in `Plan`
     own_windows: bool = False  # Whether rows are windows of our language model loader, whose means are over tokens
@@ -159,8 +159,13 @@ class PredBatch:
 
     @cached_property
     def items(self) -> list:
-        "What the dataset calls each row: its path, its origin, its frame index, or else its position."
-        return self.info.namer(self.idxs.numpy()) if self.info.namer else self.idxs.tolist()
+        "What the dataset calls each row: its file, its origin, its frame index, or else its position."
+        return self.names or self.idxs.tolist()
+
+    @cached_property
+    def names(self) -> list | None:
+        "`items`, or `None` if the dataset has no names for them."
+        return self.info.namer(self.idxs.numpy())
 
     @cached_property
     def classes(self) -> list | None:

@@ -61,14 +61,14 @@ class Dropped:
         self.n_rows = 0  # Predicted by this rank; of an earlier attempt's rows, an estimate
         self.listeners: list[Callable[[int, list[int], list[ItemError]], None]] = []  # Get a batch's number and gaps
 
-    def note(self, plan: Plan, batch: Batch, namer: Namer | None) -> None:
+    def note(self, plan: Plan, batch: Batch, namer: Namer) -> None:
         "Take in what `batch` lacks, or raise."
         self.skip(plan, batch.number, batch.skipped, "raised `SkipItemException`")
         self.n_rows += 1 if batch.idxs is None else len(batch.idxs)
         if not batch.errors:
             return
         idxs = np.array([position for position, _ in batch.errors])
-        names = namer(idxs) if namer else idxs.tolist()
+        names = namer(idxs) or idxs.tolist()
         errors = [ItemError(int(i), str(name), error) for (i, error), name in zip(batch.errors, names, strict=True)]
         _check_may_leave_out(plan, f"Item {errors[0].item} raised {errors[0].error}")
         self.errors |= {error.idx: error for error in errors}

@@ -25,7 +25,7 @@ from ..loading.adapters import adapt
 from ..loading.epoch import Epoch
 from ..loading.iterables import CountedPlan
 from ..loading.plan import Batch, Plan
-from .naming import Namer, namer_of
+from .naming import Namer, namer_of, no_names
 
 # %% ../../nbs/api/preds/whole_pass.ipynb #61788272
 class LoaderSequence:
@@ -68,7 +68,7 @@ class SequencePlan(CountedPlan):
     def __init__(self, sequence: LoaderSequence, drop_skipped: bool) -> None:
         super().__init__(sequence)  # type: ignore[arg-type]
         self.drop_skipped = drop_skipped
-        self.namer: Namer | None = None  # For the loader that is being read
+        self.namer: Namer = no_names  # For the loader that is being read
 
     def _rows(self) -> Iterator[Batch]:
         start = 0
@@ -87,8 +87,8 @@ class SequencePlan(CountedPlan):
             start = stop
 
 
-def _shifted(namer: Namer | None, start: int) -> Namer | None:
-    return namer and (lambda idxs: namer(idxs - start))
+def _shifted(namer: Namer, start: int) -> Namer:
+    return lambda idxs: namer(idxs - start)
 
 
 def positions_in(batch: Batch) -> np.ndarray:

@@ -84,6 +84,15 @@ def test_a_submission_is_one_line_and_a_saved_result_knows_its_names(photos, tmp
     assert_same(np.float32(table[saved.classes]), preds)
 
 
+def test_the_rows_of_a_frame_of_images_are_named_by_their_files(photos, tmp_path):
+    learn, files = photos
+    frame = pd.DataFrame({"image": [file.stem for file in files], "label": ["cat", "dog"] * 6})
+    dl = ImageDataLoaders.from_df(frame, tmp_path, suff=".png", bs=2, num_workers=0).test_dl(frame[3:])
+    assert (
+        list(map(Path, read(learn.get_preds_streamed(dl=dl, reducer=ToTable(tmp_path / "out.csv"))).item)) == files[3:]
+    )
+
+
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 @pytest.mark.parametrize("make", [tabular, text_classifier, multi_label])
 def test_default_tables_are_in_dataset_order(make, suffix, tmp_path, monkeypatch):

@@ -226,8 +226,7 @@ class Resumable(RowReducer):
         job.cleanup.push(self._save_after_error)
         job.loop.dropped.listeners.append(self._note_gaps)
         if isinstance(job.plan, CountedPlan):
-            job.plan.keeps_checksum = True
-            job.plan.earlier_mark = max(job.plan.earlier_mark, self.progress.reached.mark)
+            job.plan.keep_marks(dict([self.progress.reached.mark]))
 
     def _among_all(self, number: int) -> int:
         "The number among all ranks' batches of this rank's batch `number`."

@@ -71,7 +71,7 @@ class ToDisk(Resumable):
     def write(self, batch: PredBatch) -> None:
         rows = self._rows_of(batch)
         rows = rows._replace(arrays=self.narrow(rows.arrays))
-        if batch.info.namer and not self.state.get("first_release"):
+        if batch.names and not self.state.get("first_release"):
             names = split_fields(rows.idxs, {NAMES: _as_names(batch.items)})
             rows = Rows(rows.idxs, *(ours | theirs for ours, theirs in zip(rows[1:4], names[1:4], strict=True)))
         if not self._has_checked:
