@@ -11,6 +11,7 @@ from typing import Any
 
 from .base.arrays import ArrayReader
 from .checkpoints.callback import Checkpoints
+from .loading.worker_seeds import Reseeding
 from .memory.epoch_end import MemoryBudgetError
 from .memory.guard import MemoryGuard
 from .memory.packed_items import Buffer, PackedColumn, PackedList
@@ -55,7 +56,7 @@ def _by_name(*values: Any) -> dict[str, Any]:
 
 
 NAMES = {  # To rename one, give it an entry of its own under its old name
-    **_by_name(Checkpoints, MemoryBudgetError, MemoryGuard, Buffer, PackedColumn, PackedList),
+    **_by_name(Checkpoints, MemoryBudgetError, MemoryGuard, Buffer, PackedColumn, PackedList, Reseeding),
     **_by_name(ConfusionCounts, Fold, ReduceMetrics, StreamedInterpretation, TopK, TopLosses, TorchMetric),
     **_by_name(Entries, Ragged, SavedPreds, Written, _Dict, _Tuple, load_preds),
     **_by_name(ArrayReader, JoinedStore, Origin, TokenStore),

@@ -10,8 +10,6 @@ import errno
 import re
 from typing import NamedTuple, Self
 
-import torch
-
 # %% ../../nbs/api/base/errors.ipynb #3dc9db30
 class Option(NamedTuple):
     "An argument, with the `value` to give it if that is known."
@@ -62,7 +60,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
             return True
         # Other errors, such as `KeyError` or a missing file, quote the user's data.
         from_library = isinstance(error, RuntimeError) or type(error).__module__ == "cv2"

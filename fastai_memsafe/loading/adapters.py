@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from fastai.data.load import DataLoader
 from fastai.text.data import LMDataLoader
-from fastai.torch_core import set_num_threads, set_seed, to_device
+from fastai.torch_core import to_device
 from fastcore.imports import IN_NOTEBOOK, noop
 from fastcore.xtras import ReindexCollection
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
@@ -41,10 +41,12 @@ class Adapter:
     fixed: str | None = unplannable  # Why its number of workers must stay
     is_loader = False  # Whether it is a loader of fastai or PyTorch, and so has a `dataset`
     is_ours = False  # Whether it is a `PlannedLoader`
+    collator: str | None = None  # The attribute of `maker` that joins items into a batch
     context: BaseContext | None = None  # How it starts workers, if not in Python's default way
 
     def __init__(self, dl: Any) -> None:
         self.dl = dl
+        self.maker = dl  # The loader whose code loads the items
         self.settings = dl  # Has `num_workers`, `prefetch_factor`, `pin_memory` and `timeout`, if anything has
 
     @property
@@ -121,6 +123,7 @@ class TorchAdapter(Adapter):
     "A PyTorch loader."
 
     is_loader = True
+    collator = "collate_fn"
 
     def __init__(self, dl: TorchLoader) -> None:
         super().__init__(dl)
@@ -165,6 +168,7 @@ class FastaiAdapter(Adapter):
     "A fastai loader. `inner` is the whole loader, if `dl` is a `DistributedDL` around it."
 
     is_loader = True
+    collator = "create_batch"
 
     def __init__(self, dl: DataLoader, inner: DataLoader | None = None) -> None:
         super().__init__(dl)
@@ -216,10 +220,7 @@ class FastaiAdapter(Adapter):
 
     def prepare_worker(self, number: int, n_workers: int, seed: int) -> None:
         declare_worker(self.settings, number, n_workers, seed + number)
-        set_num_threads(1)
-        self.dl.num_workers, self.dl.offs = n_workers, number
-        set_seed(seed + number)
-        self.dl.wif()
+        self.settings.worker_init_fn(number)
 
     def confine(self) -> None:
         super().confine()

@@ -13,18 +13,20 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from ..base.generators import CPU
 from ..base.internals import pinned
 from ..base.workers import Worker, WorkerLost, end_workers
 from .adapters import adapt
-from .loader_worker import BatchMaker, Timed, steps_of, tensor_bytes, timed_next
+from .loader_worker import BatchMaker, Timed, in_turns, is_sampled, tensor_bytes, timed_next
 from .lost_workers import WorkerWatch
 from .plan import Assignment, Batch, Plan
+from .steps import StepTime, StepTimer, timing
 
 # %% ../../nbs/api/loading/epoch.ipynb #7873fd70
 class Cursor(NamedTuple):
@@ -44,7 +46,8 @@ class Stats:
     load_cpu: float = 0
     n_timed: int = 0
     slowest: float = 0  # Making one batch, other than a worker's first
-    batch_bytes: int = 0  # Of the first batch as it was loaded
+    batch_bytes: int = 0  # Size of the first batch, before batch transforms
+    steps: list[tuple[StepTime, ...]] = field(default_factory=list)  # Of a few batches, if the epoch `times_steps`
 
 
 STALL_SECONDS = 60
@@ -65,13 +68,15 @@ class Epoch:
         self.done, kept = cursor or Cursor()
         self.workers: list[Worker] = []
         self.stats = Stats()
+        self.times_steps = False
+        self._first = self.done
         self.watch = WorkerWatch(plan, stall_after or STALL_SECONDS, self.loader.timeout)
         self.seed = self.loader.draw_seed() if plan.seekable else 0
         self._end = plan.n_batches or 0
         self._keeps = kept is not None
         self._warm_from = 0  # The first batch that is not its worker's first
         self._todo = deque(Assignment(range(start, self._end, step), used) for start, step, used in kept or ())
-        self._steps: Iterator[Timed] = iter(())
+        self._arrivals: Iterator[Timed] = iter(())
 
     def __iter__(self) -> Generator[Batch, None, None]:
         "The batches, from the loader's own number of workers. Closing the generator ends the workers."
@@ -104,7 +109,7 @@ class Epoch:
     def start(self, workers: int) -> None:
         "Start this many `workers` at the next batch. A plan that is not seekable uses its loader's own."
         if not self.plan.seekable:
-            self._steps = _timed(self.plan.read(range(self.done, sys.maxsize)))
+            self._arrivals = _timed(self.plan.read(range(self.done, sys.maxsize)))
             return
         if not self._keeps:
             step = max(workers, 1)
@@ -115,29 +120,24 @@ class Epoch:
         makers = [BatchMaker(self.plan, todo[i::workers], self.refill, i, workers, self.seed) for i in range(workers)]
         self.watch.positions = [maker.position for maker in makers]
         for maker in makers:
+            maker.times_steps = self.times_steps
             self.workers = [*self.workers, Worker(maker, self.loader.context)]  # a new list: a thread may be reading it
         self.stats.waited += time.perf_counter() - began
         self._warm_from = self.done + len(todo)
         self.seed += workers  # or restarted workers would repeat their random augmentations
-        self._steps = self._from_workers(len(todo)) if workers else _timed(steps_of(self.plan, todo, self.refill))
+        self._arrivals = self._from_workers(len(todo)) if workers else _timed(in_turns(self.plan, todo, self.refill))
         if self.loader.settings.pin_memory and can_pin():
-            self._steps = _pinned(self._steps, ahead=workers > 0)
+            self._arrivals = _pinned(self._arrivals, ahead=workers > 0)
 
     def take(self) -> Batch | None:
         "The next batch, ready for the model; `None` after the last. After a `WorkerLost`, `recover` and `start`."
-        began = time.perf_counter()
-        try:
-            batch = self._next_planned() if self.plan.seekable else next(self._steps, Timed(None)).value
-        finally:
-            self.stats.waited += time.perf_counter() - began
-        if batch is None:
-            self.stop()
-            if self.plan.seekable:
-                self.loader.end_epoch()
-            return None
-        self.done += 1
-        data = self.loader.finish(batch.data) if self.plan.seekable and batch.data is not None else batch.data
-        return batch._replace(data=data, number=self.done - 1)
+        if not (self.times_steps and is_sampled(self.done + 1 - self._first)):
+            return self._take()
+        timer = StepTimer(getattr(self.plan.dl, "device", None) or CPU)
+        with timing(self.loader, timer):
+            batch = self._take()
+        self.stats.steps.append(timer.take())
+        return batch
 
     def recover(self, lost: WorkerLost, workers: int, fewest: int = 0) -> int:
         "End all `workers` after one was `lost`, and return how many to go on with, or raise `UnloadableBatch`."
@@ -152,24 +152,40 @@ class Epoch:
 
     def stop(self) -> None:
         "Let the workers finish the batch in hand, and wait for them."
-        self._steps = iter(())  # which waits for the pinning thread
+        self._arrivals = iter(())  # which waits for the pinning thread
         workers, self.workers = self.workers, []
         end_workers(workers)
 
+    def _take(self) -> Batch | None:
+        began = time.perf_counter()
+        try:
+            batch = self._next_planned() if self.plan.seekable else next(self._arrivals, Timed(None)).value
+        finally:
+            self.stats.waited += time.perf_counter() - began
+        if batch is None:
+            self.stop()
+            if self.plan.seekable:
+                self.loader.end_epoch()
+            return None
+        self.done += 1
+        data = self.loader.finish(batch.data) if self.plan.seekable and batch.data is not None else batch.data
+        return batch._replace(data=data, number=self.done - 1)
+
     def _next_planned(self) -> Batch | None:
         while self._todo:
-            step = next(self._steps)
+            made = next(self._arrivals)
             self._todo.popleft()
-            if step.value is not None:  # or else that assignment is finished
-                batch, rest = step.value
+            if made.value is not None:  # or else that assignment is finished
+                batch, rest = made.value
                 self._todo.append(rest)
                 self._keeps |= self.refill and len(batch.skipped) > 0
                 self.stats.batch_bytes = self.stats.batch_bytes or tensor_bytes(batch.data)
+                self.stats.steps += [made.steps] if made.steps else []
                 self.stats.n_timed += 1
-                self.stats.load += step.seconds
-                self.stats.load_cpu += step.cpu_seconds
+                self.stats.load += made.seconds
+                self.stats.load_cpu += made.cpu_seconds
                 if self.done >= self._warm_from:
-                    self.stats.slowest = max(self.stats.slowest, step.seconds)
+                    self.stats.slowest = max(self.stats.slowest, made.seconds)
                 return batch
         return None
 
@@ -181,14 +197,14 @@ class Epoch:
         while turns:
             worker = workers[turn := turns.popleft()]
             with self.watch.watching(worker, turn):
-                began, step = time.perf_counter(), worker.receive()
+                began, made = time.perf_counter(), worker.receive()
             worker.send()
             seconds = time.perf_counter() - began
-            if step.value is not None:
+            if made.value is not None:
                 fastest = min(fastest, seconds)
                 turns.append(turn)
             self.stats.receiving += min(seconds, 2 * fastest)  # beyond that, the worker was too busy to answer
-            yield step
+            yield made
 
 
 def _timed(values: Iterator) -> Iterator[Timed]:
@@ -206,13 +222,13 @@ def _prepare_pinning(device_index: int) -> None:
     torch.accelerator.set_device_index(device_index)
 
 
-def _pinned(steps: Iterator[Timed], ahead: bool) -> Iterator[Timed]:
+def _pinned(arrivals: Iterator[Timed], ahead: bool) -> Iterator[Timed]:
     def pin_next() -> Timed | None:
-        step = next(steps, None)
-        if step is None or step.value is None:
-            return step
-        batch, rest = step.value
-        return step._replace(value=(batch._replace(data=pinned(batch.data)), rest))
+        made = next(arrivals, None)
+        if made is None or made.value is None:
+            return made
+        batch, rest = made.value
+        return made._replace(value=(batch._replace(data=pinned(batch.data)), rest))
 
     if not ahead:  # the dataset's own code stays in the main thread
         yield from iter(pin_next, None)
@@ -221,6 +237,6 @@ def _pinned(steps: Iterator[Timed], ahead: bool) -> Iterator[Timed]:
         1, initializer=partial(_prepare_pinning, torch.accelerator.current_device_index())
     ) as thread:
         coming = thread.submit(pin_next)
-        while step := coming.result():
+        while made := coming.result():
             coming = thread.submit(pin_next)
-            yield step
+            yield made

@@ -33,7 +33,7 @@ def review_epoch(learn: Learner, run: Run, passes: list[Pass], training: LoaderS
         headroom = STOP_AT * last.limit - max(main, *(done.main_peak for done in passes))
     else:
         headroom = last.limit - max(main, *(done.peak.mem for done in passes))
-    history.epochs.append(EpochEnd(run.number, last.epoch, main, int(headroom)))
+    history.epochs.append(EpochEnd(run.number, last.epoch, main - run.weights(), int(headroom)))
     history.set_findings(last, ["metric"], large_metrics(learn))
     growth = forecast(history.epochs)
     if growth and not run.growth.snapshots and last.epoch + 1 < learn.n_epoch:  # too slow to have shown in a pass
@@ -53,7 +53,10 @@ def _settled_main(run: Run) -> int:
     "The main process's memory without its garbage. A full collection is slow, so it waits for a sign of growth."
     if run.options.adapt:
         free_memory(fully=False)
-        if run.probe.main() > max((end.main for end in list(run.history.epochs)[-8:]), default=math.inf) + NOISE:
+        if (
+            run.probe.main() - run.weights()
+            > max((end.main for end in list(run.history.epochs)[-8:]), default=math.inf) + NOISE
+        ):
             free_memory(fully=not run.probe.find_children())
     return run.probe.main()
 

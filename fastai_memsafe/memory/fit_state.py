@@ -19,6 +19,7 @@ from ..base.sizes import format_size
 from ..loading.adapters import adapt
 from ..loading.loader_worker import Timed
 from .explain.history import History, Note, Sample
+from .explain.report import fixed_costs
 from .leaks.census import Roots
 from .leaks.descriptors import OpenFiles
 from .leaks.growth_watch import GrowthWatch
@@ -100,17 +101,19 @@ class Run:
         share: Share,
         device: torch.device,
         roots: Callable[[], Roots] = lambda: Roots({}),  # Where to look for a leak
+        weights: Callable[[], int] = int,  # The bytes of the model and its optimizer in RAM
         runner_limit: int | None = None,  # That of `fastai-memsafe run`, beyond which the job is killed
         predicting: bool = False,
     ) -> None:
         self.number, self.options, self.history, self.share, self.device = number, options, history, share, device
-        self.roots, self.runner_limit, self.predicting = roots, runner_limit, predicting
+        self.roots, self.weights, self.runner_limit, self.predicting = roots, weights, runner_limit, predicting
         self.ranks = RankGroup(share)
         self.probe = make_probe()
         self.machine = Machine()
-        self.growth = GrowthWatch(self.probe, history, roots, trims=options.adapt)
+        self.growth = GrowthWatch(self.probe, history, roots, weights, trims=options.adapt)
         self.files = OpenFiles()
         self.start: Sample | None = None  # The first reading
+        self._first_weights = weights()
         self.told: set[Hashable] = set()  # What is said only once
         self.overrun = False  # Whether a limit that is no reason to stop could not be held
         self.stopping = False
@@ -145,10 +148,10 @@ class Run:
         if topic not in self.told:
             self.tell(at, "advice", text, once=topic)
 
-    def tell(self, at: Sample, kind: str, text: str, once: Hashable = None) -> None:
+    def tell(self, at: Sample, kind: str, text: str, once: Hashable = None, cause: str = "") -> None:
         "Record a note. Also print it, unless one with the same key `once` was printed before."
-        self.history.note(Note(at, kind, text))
-        self.say(Note(at, kind, text), once)
+        self.history.note(note := Note(at, kind, text, cause))
+        self.say(note, once)
 
     def say(self, note: Note, once: Hashable = None) -> None:
         "Print `note` without recording it."
@@ -160,19 +163,21 @@ class Run:
         else:
             self._news.append(self._signed(note))
 
-    def stop(self, at: Sample, text: str, kind: str = "stop") -> None:
+    def stop(self, at: Sample, text: str, kind: str = "stop", cause: str = "") -> None:
         "End the fit on all ranks. The `kind` is 'failure' if memory is not the cause."
         self.stopping = True
-        self._post(Note(at, kind, text))
+        self._post(Note(at, kind, text, cause))
 
-    def give_up(self, at: Sample, peak: Reading, limit: Limit, detail: str = "") -> None:
-        "`limit` cannot be held. Only a firm one ends the fit."
-        start = self.start or at
-        self.growth.conclude(at, self.probe.main() - start.main_mem)
+    def give_up(self, at: Sample, peak: Reading, limit: Limit, why: str) -> None:
+        "`limit` cannot be held, and `why` says what keeps fewer workers from helping. Only a firm limit ends the fit."
+        start, resting, weights = self.start or at, self.probe.main(), self.weights()
+        self.growth.conclude(at, resting - start.main_mem - (weights - self._first_weights))
+        if not self.growth.found():
+            self.history.set_findings(at, ["weights", "step"], fixed_costs(weights, peak.main - resting, limit.size))
         main = f"The main process went from {format_size(start.main_mem)} to {format_size(peak.main)}"
         workers = f", and its child processes add {format_size(peak.workers)}" if peak.workers else ""
         used = format_size(peak.main + peak.workers)
-        text = f"memory reached {used} of {limit}, and no worker is left to shed. {main}{workers}.{detail}"
+        text = f"memory reached {used} of {limit}, and {why}. {main}{workers}."
         if start.main_mem > SHED_AT * limit.size:
             text += " It had no room from the start: allow more memory, or free what earlier code or cells still hold."
         only_given = self.predicting and limit.source == "given" and limit.size != self.runner_limit

@@ -37,7 +37,7 @@ from .explain.chart import FIGSIZE, Chart, draw
 from .explain.history import History, Pass, Sample, check_log
 from .explain.report import make_report, wait_share
 from .fit_state import LoaderState, Options, Run, lowest
-from .leaks.suspects import roots_of
+from .leaks.suspects import roots_of, weight_bytes
 from .stock_passes import watch_stock_pass
 from .supervisor import Supervisor
 
@@ -210,7 +210,8 @@ class MemoryGuard(StopsFits):
         options, runner_limit = self._settings()
         device = next((p.device for p in self.learn.model.parameters()), torch.device("cpu"))
         roots = partial(roots_of, self.learn, *_guards(self.learn))
-        return Run(number, options, history, share, device, roots, runner_limit, predicting)
+        weights = partial(weight_bytes, self.learn)
+        return Run(number, options, history, share, device, roots, weights, runner_limit, predicting)
 
     def _begin_fit(self) -> Run:
         together = isinstance(self.learn.model, DistributedDataParallel) or hasattr(self.learn, "distributed_trainer")

@@ -9,16 +9,18 @@ __all__ = ['MIN_GAP', 'MAX_GAP', 'gpu_bytes', 'PassMeter']
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import median
 
 import torch
 
 from ..base.limits import Budget, queued_time
 from ..loading.epoch import Stats
 from ..loading.loader_worker import Timed
+from ..loading.steps import typical_steps
 from .explain.history import Pass, Sample
 from .fit_state import Run
 from .measure.processes import Reading
-from .policy import Timing
+from .policy import Decision, Timing
 
 # %% ../../nbs/api/memory/pass_meter.ipynb #4424b14b
 MIN_GAP, MAX_GAP = 0.2, 10  # The seconds between recorded samples. They widen, or weeks of log would fill a disk.
@@ -104,11 +106,13 @@ class PassMeter:
             self._steady_wait += max(0, self.stats.waited - self.stats.receiving - before)
         self._last_batch = now
 
-    def finish(self, trial: Timed | None = None, loose_items: int = 0, spawned: bool = False) -> Pass:
+    def finish(self, trial: Timed | None = None, spawned: bool = False, room: Decision | None = None) -> Pass:
         "Record the pass."
         last = self.here()
         times = time.perf_counter() - self._began, self.stats.waited
-        done = Pass(self.peak, last, self.main_peak, *times, self._timing(trial), loose_items, spawned)
+        timing = self._timing(trial)
+        steps = typical_steps(self.stats.steps, timing.load, median) if timing else ()
+        done = Pass(self.peak, last, self.main_peak, *times, timing, spawned, steps, room)
         self._record(last)
         self.run.history.passes.append(done)
         return done

@@ -34,6 +34,8 @@ class Decision(NamedTuple):
     forced: bool = False  # Whether room, not speed, set the count before a pass
     close: bool = False  # Whether the workers may come as close to the limit as `CLOSE_AT`
     undoes: bool = False  # Whether it takes back a change that made the passes slower
+    needs_trial: bool = False  # Whether it holds only if the batch at fault proves to fit in the main process
+    cause: str = ""  # 'shm' if /dev/shm, not the memory, is what is short
 
 
 class Cost(NamedTuple):
@@ -155,7 +157,8 @@ def for_room(workers: int, cost: Cost, main: int, budget: Budget, close: bool = 
         return Decision(workers)
     if in_shm < in_memory:
         free, batch = format_size(budget.shm_free), format_size(cost.batch)
-        return Decision(int(in_shm), f"/dev/shm has {free} free and each queues {cost.prefetch} batches of {batch}")
+        reason = f"/dev/shm has {free} free and each queues {cost.prefetch} batches of {batch}"
+        return Decision(int(in_shm), reason, cause="shm")
     sizes = f"each adds {format_size(cost.mem)} to the main process's {format_size(main)}"
     return Decision(int(in_memory), f"{sizes}, and no more fit in {budget.limit}")
 
@@ -195,7 +198,7 @@ def before_pass(
     # A dataset that leaks is safer in one worker, which can be restarted, than in the main process.
     keep_one = restartable and workers > 0 and for_room(1, cost._replace(mem=0), main, budget).workers
     count = max(fitting.workers, close, bounds.fewest, int(keep_one))
-    decision = Decision(count, fitting.reason, forced=True) if count <= workers else wanted._replace(workers=count)
+    decision = fitting._replace(workers=count, forced=True) if count <= workers else wanted._replace(workers=count)
     return decision._replace(close=count == close > fitting.workers)
 
 # %% ../../nbs/api/memory/policy.ipynb #458bc6d1
@@ -223,11 +226,14 @@ def under_pressure(
         return Decision(workers, f"{state}, and {format_size(freed)} could be freed")
     # One worker is restarted even if it lasts only briefly: without it, its leak would move into the main process.
     lasted = delivered >= (10 * workers if workers > max(1, bounds.fewest) else 2)
-    grown = room > 0 and peak.workers - peak.copied - peak.queued > max(peak.copied, room / 2)
+    grown = room > 0 and peak.own_workers > max(peak.copied, room / 2)
     if workers and lasted and grown:
         return Decision(workers, f"{state}, as they had grown to {format_size(peak.workers)}")
-    if workers == 1 and grown:  # the batch itself is too large, and in the main process it would end the job
-        return Decision(1, f"{state}, with {format_size(peak.workers)} in the worker", hopeless=repeated)
+    if workers == 1 and grown:  # one batch is large, and may or may not fit in the main process
+        reason = f"{state}, with {format_size(peak.workers)} in the worker"
+        if repeated and not bounds.fewest:
+            return Decision(0, reason, needs_trial=True)
+        return Decision(1, reason, hopeless=repeated)
     if workers > bounds.fewest:
         fitting = int(FILL * room * workers // max(peak.workers, 1))
         fewer = max(min(fitting, workers - 1), bounds.fewest, 1 if workers > 1 and room > 0 else 0)

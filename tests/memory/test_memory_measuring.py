@@ -292,3 +292,18 @@ def test_a_process_whose_pages_cannot_be_listed_counts_by_its_resident_size(monk
 
     monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
     assert Probe(os.getpid())._added_by(psutil.Process()) == pytest.approx(psutil.Process().memory_info().rss, 0.1)
+
+
+@pytest.mark.linux
+def test_a_fork_server_is_not_counted_as_a_worker():
+    probe = make_probe()
+    before = probe.read()
+    worker = Worker(abs, multiprocessing.get_context("forkserver"))  # the server has imported torch
+    try:
+        worker.send(1)
+        worker.receive()
+        after = probe.read()
+    finally:
+        end_workers([worker])
+    assert after.workers - before.workers < 60 * MB < 120 * MB < after.main - before.main
+    assert probe.main() == pytest.approx(after.main, rel=0.05)

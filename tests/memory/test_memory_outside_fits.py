@@ -118,6 +118,12 @@ def test_the_command_reads_a_released_log_and_draws_it_without_torch(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_notes_of_a_released_log_keep_their_kinds():
+    log = RELEASED_LOG.with_name("guard_log_v1_stopped.csv")
+    assert [(note.kind, note.cause) for note in read_log(log).notes] == [("shed", "shm")] * 2 + [("stop", "")]
+    assert all(words in diagnose(log) for words in ("had to stop the job", "`learn.leak.kept`", "--shm-size"))
+
+
 def test_what_is_no_log_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="no log at"):
         diagnose(tmp_path)

@@ -4,14 +4,18 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import random
 import signal
 import time
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from fastai.callback.all import Callback
 from fastai.data.core import TfmdDL
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
 from memory_learners import (
     InWorker,
     Numbers,
@@ -23,6 +27,7 @@ from memory_learners import (
     notes,
     write_tree,
 )
+from torch.utils.data import DataLoader as TorchLoader
 
 from fastai_memsafe.base.limits import Machine
 from fastai_memsafe.base.sizes import GB, MB
@@ -30,6 +35,7 @@ from fastai_memsafe.checkpoints.callback import Checkpoints
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.measure.processes import make_probe
+from fastai_memsafe.memory.policy import SHED_AT
 
 pytestmark = pytest.mark.linux  # needs fork, signals and /proc
 
@@ -332,3 +338,40 @@ def test_a_loader_without_workers_gets_them_only_on_request(tmp_path, capsys):
     learn = make_learner(tmp_path, slow, cbs=[MemoryGuard(max_workers=2)])
     learn.fit(2)
     assert learn.dls.train.fake_l.num_workers == 2
+
+
+@pytest.mark.parametrize("make_loader", [partial(TfmdDL, bs=2), partial(TorchLoader, batch_size=2, shuffle=True)])
+def test_added_workers_do_not_repeat_each_others_draws(tmp_path, make_loader):
+    generators = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)  # as albumentations keeps
+
+    class Noise(list):
+        def __getitem__(self, i):
+            return torch.tensor([1e6 * generators[i % 3].random()]), torch.zeros(1)
+
+    learn = make_learner(tmp_path, cbs=[MemoryGuard(min_workers=3)])
+    learn.dls.train = make_loader(Noise(range(18)), num_workers=0)
+    learn.fit(2)
+    assert len(set(sum(learn.seen.batches, []))) == 36
+
+
+def fit_large_items(path, workers, item_mb, share):
+    "Fit on items that each need `item_mb` for a moment, so that a fit without workers peaks at `share` of the limit."
+
+    def decode(i):
+        _pixels = ballast(item_mb)
+        time.sleep(0.08)
+
+    floor = limit_with_room(0) * SHED_AT
+    learn = make_learner(path, Numbers(4, decode), workers, [MemoryGuard(int((floor + item_mb * MB) / share))], bs=1)
+    learn.fit(2)
+    return learn
+
+
+@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
+@example(workers=2, item_mb=120, share=0.96)
+@given(workers=st.integers(1, 4), item_mb=st.integers(40, 120), share=st.floats(0.85, 0.96))
+def test_a_fit_that_fits_without_workers_finishes_from_any_number(tmp_path_factory, workers, item_mb, share):
+    path = tmp_path_factory.mktemp("fit")
+    stock = make_learner(path, Numbers(4), bs=1)
+    stock.fit(2)
+    assert_same_fit(fit_large_items(path, workers, item_mb, share), stock)

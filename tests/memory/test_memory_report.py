@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
@@ -17,9 +18,10 @@ from memory_learners import Numbers, ballast, limit_with_room, make_learner, not
 from fastai_memsafe.base.sizes import MB
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.explain.history import EpochEnd
-from fastai_memsafe.memory.explain.report import describe_speed, forecast
+from fastai_memsafe.memory.explain.report import forecast
+from fastai_memsafe.memory.explain.speed import describe_speed
 from fastai_memsafe.memory.guard import MemoryGuard
-from fastai_memsafe.memory.policy import Timing
+from fastai_memsafe.memory.policy import Decision, Timing
 
 
 def test_a_healthy_run_raises_no_alarm(tmp_path):
@@ -128,6 +130,44 @@ def test_the_bottleneck_is_named(timing, words):
     assert re.search(words, describe_speed(timing, cores=4))
 
 
-def test_more_workers_are_not_suggested_after_they_were_shed():
-    timing = Timing(100, 1, load=0.03, load_cpu=0.03, step=0.01, wait=0.02)
-    assert "no room for more" in describe_speed(timing, cores=4, shed=True)
+def test_no_more_workers_are_advised_than_fit():
+    timing = Timing(100, 1, load=0.04, load_cpu=0.04, step=0.01, wait=0.03)
+    assert "`num_workers=2`" in describe_speed(timing, cores=4, room=Decision(2))
+    assert "cannot have more: it is full" in describe_speed(timing, cores=4, room=Decision(1, "it is full"))
+
+
+def slowly(x):
+    time.sleep(0.02)
+    return x
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "place, words", [("after_batch", "bound by the batch transforms"), ("after_item", "data-bound")]
+)
+def test_the_slow_step_is_named(tmp_path, place, words, workers):
+    learn = make_learner(tmp_path, Numbers(16), workers, [MemoryGuard()], bs=2, **{place: [slowly]})
+    learn.fit(1)
+    assert re.search(f"Training is {words}.*`slowly`", report_of(learn))
+
+
+@pytest.mark.linux
+def test_a_loader_without_workers_is_advised_none_that_would_not_fit(tmp_path):
+    def decode(i):
+        _pixels = ballast(120)
+        time.sleep(0.1)
+
+    make_learner(tmp_path).fit(1)  # a process's first fit grows it, too
+    learn = make_learner(tmp_path, Numbers(10, decode), cbs=[MemoryGuard(limit_with_room(200))], bs=1)
+    learn.fit(1)
+    assert "cannot have more: each adds" in report_of(learn) and "_workers=" not in report_of(learn)
+
+
+@pytest.mark.linux
+def test_the_optimizers_state_is_not_taken_for_a_leak(tmp_path):
+    make_learner(tmp_path).fit(1)
+    learn = make_learner(tmp_path, cbs=[Callback(after_step=lambda self: time.sleep(0.05))])
+    learn.model = torch.nn.Sequential(torch.nn.Linear(1, 3500), torch.nn.Linear(3500, 3500), torch.nn.Linear(3500, 1))
+    with pytest.raises(MemoryBudgetError, match="gradients and optimizer takes 187 MB") as caught:
+        learn.fit(1, cbs=MemoryGuard(limit_with_room(60)))
+    assert "learn.opt" not in str(caught.value) and "learn.model" not in str(caught.value)

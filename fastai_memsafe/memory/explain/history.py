@@ -10,12 +10,15 @@ import csv
 import time
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..policy import Timing
+from ..policy import Decision, Timing
+
+if TYPE_CHECKING:  # the report command imports no torch
+    from fastai_memsafe.loading.steps import StepTime
 
 # %% ../../../nbs/api/memory/explain/history.ipynb #5c579958
 class Sample(NamedTuple):
@@ -49,8 +52,9 @@ class Note(NamedTuple):
     "Something that the guard did or said."
 
     at: Sample
-    kind: str  # 'tuned', 'shed', 'restart', 'freed', 'stall', 'advice', 'overrun', 'stop' or 'failure'
+    kind: str  # 'tuned', 'shed', 'restart', 'freed', 'stall', 'advice', 'result', 'overrun', 'stop' or 'failure'
     text: str
+    cause: str = ""  # What was short, if that has a remedy of its own: 'shm' or 'memory'
 
 
 class Pass(NamedTuple):
@@ -62,8 +66,9 @@ class Pass(NamedTuple):
     seconds: float
     waited: float
     timing: Timing | None
-    loose_items: int | None  # The Python objects that hold the dataset's items, if known
     spawned: bool = False  # Whether the workers are new interpreters, rather than forks
+    steps: Sequence["StepTime"] = ()  # Of making a batch
+    room: Decision | None = None  # The most workers that the loader could have, and why no more
 
 
 class Finding(NamedTuple):
@@ -82,7 +87,7 @@ class Finding(NamedTuple):
 class EpochEnd(NamedTuple):
     fit: int
     epoch: int
-    main: int  # What the main process was left with
+    main: int  # What the main process was left with, without the weights and their optimizer's state
     headroom: int  # How far the epoch's peak stayed below the limit, not counting workers that could be shed
 
 # %% ../../../nbs/api/memory/explain/history.ipynb #9bdbecd6
@@ -134,7 +139,8 @@ class History:
 
     def note(self, note: Note) -> None:
         self.notes.append(note)
-        self._write(note.at, note.text)
+        cause = f" ({note.cause})" if note.cause else ""
+        self._write(note.at, f"{note.kind}{cause}: {note.text}")
 
     def set_findings(self, at: Sample, kinds: Collection[str], findings: Iterable[Finding]) -> None:
         "Replace the findings of these `kinds`, and log what has changed."

@@ -14,19 +14,9 @@ from itertools import groupby
 from pathlib import Path
 
 from .history import LOG_COLUMNS, EpochEnd, Finding, History, Note, Pass, Sample
+from ...migrations.guard_logs import kind_of_note
 
 # %% ../../../nbs/api/memory/explain/log_file.ipynb #834d0380
-_KINDS = {  # The log has a note's text but not its kind. The first pattern that matches decides.
-    "stall": "has stalled|a worker hung",
-    "stop": "no worker is left to shed|^(rank \\d+: )?Even after a restart|the limit on open files cannot be raised",
-    "shed": r"batch \d+: \w+ workers \d+ -> |no more fit in|/dev/shm has",
-    "tuned": r"workers \d+ -> ",
-    "restart": r"restarted the \w+ workers",
-    "freed": "freed memory",
-    "advice": "",
-}
-
-
 def _rows(path: Path) -> Iterator[tuple[Sample, str]]:
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         if file.readline(1000).strip() != ",".join(LOG_COLUMNS):
@@ -53,11 +43,16 @@ def _in_sequence(rows: Iterator[tuple[Sample, str]]) -> Iterator[tuple[Sample, s
 
 
 def _add_note(history: History, at: Sample, text: str) -> None:
-    if not (found := re.match(r"(found|withdrawn) ([a-z ]+): (.*)", text, re.S)):
-        kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, text))
-        history.notes.append(Note(at, "overrun" if kind == "stop" and "the machine's" in text else kind, text))
-        return
-    verb, kind, problem = found.groups()
+    if found := re.match(r"(found|withdrawn) ([a-z ]+): (.*)", text, re.S):
+        _add_finding(history, *found.groups())
+    elif found := re.match(r"([a-z]+)(?: \(([a-z]+)\))?: (.*)", text, re.S):
+        history.notes.append(Note(at, found[1], found[3], found[2] or ""))
+    else:
+        kind, cause = kind_of_note(text)
+        history.notes.append(Note(at, kind, text, cause))
+
+
+def _add_finding(history: History, verb: str, kind: str, problem: str) -> None:
     owner = "" if kind in ("native", "heap") else "".join(re.findall("`(.*?)`", problem)[:1])
     if verb == "found":
         history.findings[kind, owner] = Finding(kind, 0, owner, problem, "")
@@ -75,7 +70,7 @@ def _add_pass(history: History, samples: list[Sample]) -> None:
         history.epochs.append(EpochEnd(first.fit, previous.epoch, first.main_mem, first.limit - peak))
     seconds = last.time - first.time
     peaks = max(samples, key=lambda sample: sample.mem), max(sample.main_mem for sample in samples)
-    history.passes.append(Pass(peaks[0], last, peaks[1], seconds, seconds * last.data_wait, None, None))
+    history.passes.append(Pass(peaks[0], last, peaks[1], seconds, seconds * last.data_wait, None))
 
 
 def _earlier(finding: Finding) -> Finding:

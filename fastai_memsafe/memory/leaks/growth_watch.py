@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
     "A census, and when it was taken."
 
     census: Census
-    main: int
+    main: int  # Without the weights
     epoch: int
     place: str | None  # Such as 'training end'; `None` inside a pass
     batches: Counter[str]  # So far in the fit, by pass
@@ -42,8 +42,15 @@ class Snapshot(NamedTuple):
 class GrowthWatch:
     "Finds out why the process that `probe` measures grows, and keeps the findings in `history`."
 
-    def __init__(self, probe: Probe, history: History, roots: Callable[[], Roots], trims: bool = True) -> None:
-        self.probe, self.history, self.roots, self.trims = probe, history, roots, trims
+    def __init__(
+        self,
+        probe: Probe,
+        history: History,
+        roots: Callable[[], Roots],
+        weights: Callable[[], int] = int,  # The bytes of the model and its optimizer, which are no leak
+        trims: bool = True,
+    ) -> None:
+        self.probe, self.history, self.roots, self.weights, self.trims = probe, history, roots, weights, trims
         self.snapshots: deque[Snapshot] = deque(maxlen=12)
         self._batches: Counter[str] = Counter()
         self._libraries: Libraries | None = None
@@ -87,7 +94,7 @@ class GrowthWatch:
         self._level = size
         self._rises += 1
         due = self._rises == 3 or (self._rises > 1 and self._rises.bit_count() == 1)
-        if due and (self._rises >= 16 or not self._found()):
+        if due and (self._rises >= 16 or not self.found()):
             self.search(at)
 
     def search(self, at: Sample) -> None:
@@ -107,7 +114,7 @@ class GrowthWatch:
 
     def conclude(self, at: Sample, grown: int) -> None:
         "The limit is reached, after the process has `grown` by so much. Name what can be named."
-        if grown < STEP or self._found():
+        if grown < STEP or self.found():
             return
         last = self.snapshots[-1] if self.snapshots else None
         self._snapshot(at, None)
@@ -118,6 +125,10 @@ class GrowthWatch:
                 problem = f"{introduce(holder, roots)} is among the largest objects: {format_size(holder.size)}."
                 findings.append(Finding("largest", holder.size, holder.name, problem, "Check whether it grows."))
         self.history.set_findings(at, KINDS, findings)
+
+    def found(self) -> set[str]:
+        "The names of the holders that were found. Native memory has the empty name."
+        return {finding.owner for finding in self.history.findings.values() if finding.kind in KINDS}
 
     def _has_time(self) -> bool:
         return self._spent < FREE_SECONDS + TIME_SHARE * (time.monotonic() - self._began)
@@ -144,11 +155,8 @@ class GrowthWatch:
         size = self._trim()
         budget = min(max((at.limit - at.worker_mem - size) // _BYTES_A_VISIT, MOST_OBJECTS // 2), MOST_OBJECTS)
         census = take_census(self.roots(), self._libraries, budget)
-        self.snapshots.append(Snapshot(census, size, at.epoch, place, self._batches.copy()))
+        self.snapshots.append(Snapshot(census, size - self.weights(), at.epoch, place, self._batches.copy()))
         self._spent += time.thread_time() - began
-
-    def _found(self) -> set[str]:
-        return {finding.owner for finding in self.history.findings.values() if finding.kind in KINDS}
 
     def _explain(self, at: Sample) -> None:
         *earlier, last = self.snapshots
@@ -169,7 +177,7 @@ class GrowthWatch:
         return [
             leak_finding(suspect.holder, roots, suspect.growth / n, per + self._when(suspect, first))
             for suspect in suspects
-            if suspect.holder.name in self._found() or _is_leak(suspect, grown)
+            if suspect.holder.name in self.found() or _is_leak(suspect, grown)
         ][:3] or self._unowned(first, n, per)
 
     def _when(self, suspect: Suspect, first: Snapshot) -> str:
@@ -186,10 +194,10 @@ class GrowthWatch:
         last = self.snapshots[-1]
         if last.main - first.main < STEP / 2 or self._rises < (3 if per == "an epoch" else 4):
             return []
-        if "" not in self._found() and (size := self._trim(fully=True)) < last.main - STEP / 2:
+        if "" not in self.found() and (size := self._trim(fully=True)) - self.weights() < last.main - STEP / 2:
             # Dead objects in old cycles have no holder either. Without them, the comparison begins again.
             self.snapshots.clear()
-            self.snapshots.append(last._replace(main=size))
+            self.snapshots.append(last._replace(main=size - self.weights()))
             self._level, self._working, self._by_epoch = size, None, False
             self._places_left = 5 * self._has_time()
             return []

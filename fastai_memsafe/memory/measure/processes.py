@@ -25,11 +25,16 @@ from ...base.limits import read_sizes, read_text
 class Reading(NamedTuple):
     "The bytes that cannot be reclaimed, at one moment."
 
-    main: int  # What the main process would hold alone
+    main: int  # What the main process would hold alone, with Python's fork server if there is one
     workers: int = 0  # What its child processes add, with `queued` and `copied`
     queued: int = 0  # Batches that wait in shared memory
     copied: int = 0  # The parent's pages that the children have copied
     open_files: int = 0  # The main process's descriptors
+
+    @property
+    def own_workers(self) -> int:
+        "What the workers allocated themselves."
+        return self.workers - self.copied - self.queued
 
 
 class Counters(NamedTuple):
@@ -46,14 +51,34 @@ class Probe:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._inherited: dict[int, int] = {}  # What each child got from its parent
+        self._servers = 0  # The bytes of the fork server at the last reading
 
     def main(self) -> int:
-        "What the main process would hold alone. This takes microseconds."
-        memory = psutil.Process(self.pid).memory_info()
-        return memory.rss - getattr(memory, "shared", 0)
+        "What the job would hold without workers. This takes microseconds."
+        return self._alone(self.pid) + self._servers
 
     def read(self) -> Reading:
         "An exact reading, which can take tens of milliseconds for each child."
+        reading = self._read()
+        self._servers = min(self._fork_server(), reading.workers - reading.queued) if reading.workers else 0
+        workers = reading.workers - self._servers
+        copied = min(reading.copied, workers - reading.queued)
+        return reading._replace(main=reading.main + self._servers, workers=workers, copied=copied)
+
+    def _fork_server(self) -> int:
+        "Python's fork server outlives the workers, so shedding them does not free it. They have its command line."
+        for pid in self.find_children():
+            with suppress(psutil.Error, KeyError):
+                child = psutil.Process(pid)
+                if "multiprocessing.forkserver" in " ".join(child.cmdline()) and child.ppid() == self.pid:
+                    return 0 if child.cmdline() == child.parent().cmdline() else self._alone(pid)  # type: ignore[union-attr]
+        return 0
+
+    def _alone(self, pid: int) -> int:
+        memory = psutil.Process(pid).memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
+    def _read(self) -> Reading:
         children = self.find_children()
         self._inherited = {pid: size for pid, size in self._inherited.items() if pid in children}
         workers = 0
@@ -61,7 +86,7 @@ class Probe:
             with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 workers += self._added_by(psutil.Process(pid))
         open_files = 0 if sys.platform == "win32" else psutil.Process(self.pid).num_fds()
-        return Reading(self.main(), workers, open_files=open_files)
+        return Reading(self._alone(self.pid), workers, open_files=open_files)
 
     def counters(self, pids: Iterable[int]) -> Counters:
         "The counters of the processes `pids` together."
@@ -114,8 +139,8 @@ def _footprint(pid: int) -> int:
 class MacProbe(Probe):
     "Measures the footprints of the process `pid` and its descendants."
 
-    def main(self) -> int:
-        return _footprint(self.pid)
+    def _alone(self, pid: int) -> int:
+        return _footprint(pid)
 
     def counters(self, pids: Iterable[int]) -> Counters:
         return Counters(sum(map(_footprint, pids)))
@@ -131,13 +156,13 @@ class LinuxProbe(Probe):
         super().__init__(pid)
         self.proc = proc
 
-    def main(self) -> int:
-        status = self._status(self.pid)
+    def _alone(self, pid: int) -> int:
+        status = self._status(pid)
         return status["RssAnon"] + status["RssShmem"]
 
-    def read(self) -> Reading:
+    def _read(self) -> Reading:
         for _ in range(3):
-            alone = self.main()
+            alone = self._alone(self.pid)
             shares = self._shares()
             # A process that ends hands its share to the others, so those read after it would count it again.
             if all("RssAnon" in self._status(pid) for pid in shares):
