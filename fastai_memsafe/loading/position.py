@@ -13,6 +13,7 @@ from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 from ..base.errors import is_out_of_memory
+from .items import items_of
 
 # %% ../../nbs/api/loading/position.ipynb #63272fbe
 LOADING_NOTE = "This happened while loading item"
@@ -45,9 +46,9 @@ def note_item(position: object) -> None:
 
 
 def item_name(dataset: object, position: int) -> str:
-    "The item's position, with its file if the dataset lists one."
-    with suppress(AttributeError, LookupError, TypeError):
-        if (name := own_name(dataset.items[position])) is not None:  # type: ignore[attr-defined]
+    "The item's position, with its file or its own text if it has one."
+    with suppress(Exception):  # finding the file may run the very code that has just failed
+        if isinstance(name := items_of(dataset).name(position), str | os.PathLike):
             return f"{position} ({name!s:.300})"
     return str(position)
 

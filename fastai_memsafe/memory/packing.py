@@ -17,41 +17,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-import torch
-from fastai.data.core import DataLoaders, Datasets
+from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastcore.foundation import L
 
 from ..base.sizes import KB
+from ..loading.adapters import adapt
 from ..loading.indexed import counts_up
-from ..loading.plan import PlannedLoader
 from .measure.monitor import free_memory
 from .packed_items import Buffer, PackedColumn, PackedList, is_immutable, is_row_value
 
 # %% ../../nbs/api/memory/packing.ipynb #7ac47021
-def _holders(dataset: Any) -> Iterator[tuple[Any, str]]:
-    "The objects, and their attributes, in which `dataset` keeps a list or a frame with an entry for each item."
-    if isinstance(dataset, Datasets):
-        yield from ((tl, "items") for tl in dataset.tls)
-    elif isinstance(dataset, L):
-        yield dataset, "items"
-    elif isinstance(dataset, torch.utils.data.Subset):
-        yield dataset, "indices"
-        yield from _holders(dataset.dataset)
-    elif isinstance(dataset, torch.utils.data.ConcatDataset):
-        yield from (holder for part in dataset.datasets for holder in _holders(part))
-    elif hasattr(dataset, "__dict__") and hasattr(type(dataset), "__len__"):
-        for name, value in list(vars(dataset).items()):
-            if type(value) in (list, L, pd.DataFrame) and len(value) == len(dataset):
-                yield (value, "items") if isinstance(value, L) else (dataset, name)
-
-
 def _places(dl: Any) -> Iterator[tuple[Any, str]]:
-    dataset = getattr(dl, "dataset", None)
-    if type(dataset) is list and isinstance(dl, DataLoader):  # torch's loader does not let its dataset be replaced
-        yield dl, "dataset"
-    else:
-        yield from _holders(dataset)
+    "The objects, and their attributes, that hold a collection with an entry for each item of `dl`."
+    if type(getattr(dl, "dataset", None)) is list and isinstance(dl, DataLoader):  # torch's may not be replaced
+        return iter([(dl, "dataset")])
+    return adapt(dl).items.holders() if adapt(dl).is_loader else iter(())
 
 
 def _is_loose(dtype: Any) -> bool:
@@ -130,10 +110,10 @@ def pack_items(
     "Move the items of `dls` into flat buffers, so that workers stop copying them. Returns `dls`."
     loaders = dls.loaders if isinstance(dls, DataLoaders) else [dls]
     for dl in loaders:
-        if not isinstance(dl, DataLoader | torch.utils.data.DataLoader):
+        if not adapt(dl).is_loader:
             raise TypeError(f"`pack_items` takes a `DataLoaders` or a loader, but got a {type(dl).__name__}.")
         _pack_loader(dl)
-        if isinstance(dl, DataLoader) and "get_idxs" not in vars(dl) and not isinstance(dl, PlannedLoader):
+        if isinstance(dl, DataLoader) and "get_idxs" not in vars(dl) and not adapt(dl).is_ours:
             dl.get_idxs = MethodType(get_idxs, dl)
     if left := max(map(loose_items, loaders), default=0):
         warnings.warn(
