@@ -30,6 +30,16 @@ class Weighted(Chained):
     def identity(self) -> str:
         return f"{super().identity()} {self.shares.tolist()}"
 
+    def without(self, items: np.ndarray) -> Self:
+        by_store = np.split(items, items.searchsorted(self.bounds[1:-1]))
+        parts = [part.without(own - first) for part, own, first in zip(self.parts, by_store, self.bounds, strict=False)]
+        if not all(map(len, parts)):
+            raise ValueError("One of the stores has nothing left to train on, so it can have no share. Leave it out.")
+        fewer = copy(self)
+        Chained.__init__(fewer, parts, self.firsts)
+        fewer.passes = self.passes * np.diff(self.bounds) / np.diff(fewer.bounds)  # each store keeps its share
+        return fewer
+
     def counts(self) -> np.ndarray:
         "How many documents of each store an epoch has."
         return whole_counts(self.passes * np.diff(self.bounds))

@@ -164,3 +164,11 @@ def test_the_state_of_another_split_is_refused():
     )
     with pytest.raises(ValueError, match="other batches"):
         second.train.load_state_dict(first.train.state_dict())
+
+
+def test_a_weighted_selection_without_some_items_keeps_its_shares(stores):
+    _, (train, _) = mix(stores, [random_split(store, 0.1, 1) for store in stores], [1, 3])
+    left_out = np.array([0, 1, 7, len(train) - 1])
+    fewer = train.without(left_out)
+    assert fewer.take(np.arange(len(fewer))).tolist() == np.delete(train.take(np.arange(len(train))), left_out).tolist()
+    assert fewer.counts().tolist() == train.counts().tolist() and fewer.identity() != train.identity()
