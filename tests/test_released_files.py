@@ -55,8 +55,9 @@ def test_a_store_with_a_custom_rule_is_reused(tmp_path):
 
 
 @same_python
-def test_an_unfinished_store_carries_on(tmp_path, capsys):
+def test_an_unfinished_store_without_checksums_is_built_again(tmp_path, capsys):
     folder = shutil.copytree(FIXTURES / "unfinished_v1" / "store", tmp_path / "store")
     store = TokenStore.from_texts(released_jobs.TEXTS, folder, **released_jobs.TOKENIZING)
-    assert "after 24 documents" in capsys.readouterr().out
-    assert store.id == TokenStore(FIXTURES / "custom_store_v1").id
+    assert "going on" not in capsys.readouterr().out
+    for name in TokenStore(FIXTURES / "custom_store_v1").manifest["files"]:
+        assert (store.path / name).read_bytes() == (FIXTURES / "custom_store_v1" / name).read_bytes()

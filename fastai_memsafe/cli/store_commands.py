@@ -146,38 +146,33 @@ def _dask_client(address: str) -> Any:
     return Client(address, set_as_default=False)
 
 # %% ../../nbs/api/cli/store_commands.ipynb #b213aac4
-def _info(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store.token_store import TokenStore
+def _default_kind() -> Any:
+    "The kind of store to expect where none is finished. Importing a kind also makes it known."
+    from fastai_memsafe.text.store.stored_tokens import StoredTokens
 
-    store = TokenStore(args.store)
-    manifest = store.manifest
-    facts = {
-        "source": manifest.get("source") or "not recorded",
-        "documents": f"{len(store):,}",
-        "tokens": f"{store.n_tokens:,} ({store.tokens.dtype})",
-        "vocabulary": f"{len(store.vocab):,}, padding id {store.pad_id}",
-        "tokenizer": (store.tokenizer_entry or {"kind": "none"})["kind"],
-        "route": manifest.get("route"),
-        "labels": "no" if store.labels is None else "yes",
-        "split": f"{len(store.split[0]):,} training, {len(store.split[1]):,} validation" if store.split else "none",
-        "appends": len(store.generations) - 1,
-        "left out": ", ".join(manifest.get("left_out", {}).get("files", ())),
-        "size": format_size(sum(manifest["files"].values())),
-        "format version": manifest["version"],
-    }
-    print("\n".join(f"{name:<16}{value}" for name, value in facts.items() if value))
+    return StoredTokens
+
+
+def _open(path: str) -> Any:
+    from fastai_memsafe.store.finished import kind_at
+
+    default = _default_kind()
+    return (kind_at(path) or default)(path)
+
+
+def _info(args: argparse.Namespace) -> None:
+    print("\n".join(f"{name:<16}{value}" for name, value in _open(args.store).facts().items() if value))
 
 
 def _verify(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store.token_store import TokenStore
-
-    TokenStore(args.store).verify()
+    _open(args.store).verify()
     print(f"{args.store} is as it was written.")
 
 
 def _list_cache(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store.cache import cache_root, cached_stores
+    from fastai_memsafe.store.cache import cache_root, cached_stores
 
+    _default_kind()
     stores = cached_stores()
     for store in stores:
         source = store.manifest.get("source", "") if store.manifest else "unfinished"
@@ -188,11 +183,14 @@ def _list_cache(args: argparse.Namespace) -> None:
 
 
 def _prune_cache(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store.cache import cached_stores, remove_unless_in_use
+    from fastai_memsafe.store.cache import cached_stores, has_grown, remove_unless_in_use
 
+    _default_kind()
     chosen = [store for store in cached_stores() if store.stale or args.all]
     for store in chosen:
-        if remove_unless_in_use(store):
+        if has_grown(store.manifest):
+            print(f"Kept {store.path}, whose appended rows may be nowhere else. Move or delete it yourself.")
+        elif remove_unless_in_use(store.path):
             print(f"Removed {store.path.name} ({format_size(store.size)})")
         else:
             print(f"Kept {store.path.name}, which is in use")

@@ -27,8 +27,9 @@ from ..sources.documents import Columns
 from ..sources.frames import DatasetSource, FrameSource
 from ..sources.kinds import FileSource, FolderSource
 from ..sources.locations import is_url, walk
-from .store.build import as_vocab
+from .store.growth import check_order
 from .store.options import StoreOptions
+from .store.request import as_vocab
 from .store.token_store import TokenStore
 from fastai_memsafe.text.store_splits import (
     check_valid_pct,
@@ -166,6 +167,8 @@ class FrameInput(TableInput):
     def load(self, df: pd.DataFrame, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
         source = FrameSource(df, self.columns(1, labelled), self.reader())
         store, encoder = self.open(source, tok, vocab)
+        if self.splitter is not None and len(store.generations) > 1:
+            check_order(source, store, encoder)
         if self.splitter is not None and len(store) < len(df):  # some rows were skipped
             df = df.iloc[[store.origin(doc).line for doc in range(len(store))]]
         split = self.split(store, self.valid_col is not None, df)

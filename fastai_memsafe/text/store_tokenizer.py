@@ -16,6 +16,7 @@ from fastai.text.data import Numericalize
 from fastcore.basics import compose, defaults
 from fastcore.foundation import L
 
+from .store.build import tokenizer_changes
 from .store.token_store import TokenStore
 from .tokenizers.encoders import Encoder, make_encoder, restore_encoder
 from .tokenizers.huggingface import HuggingFaceTokenizer
@@ -37,8 +38,7 @@ def encoder_for(store: TokenStore, tok: Any, rules: Any) -> Encoder:
     if encoder is None:
         missing = "rules" if tok is not None else "tok"
         raise ValueError(f"The store in {store.path} could not keep its custom {missing}=. Pass that too.")
-    identity = encoder.identity()
-    if changed := [name for name, value in entry["identity"].items() if identity[name] != value]:
+    if changed := tokenizer_changes(entry, encoder):
         raise ValueError(
             f"The store in {store.path} was built with a different {' and '.join(changed)}. Pass what it was built "
             "with, or build it again."

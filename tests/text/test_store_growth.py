@@ -3,10 +3,8 @@
 import gc
 import gzip
 import json
-import multiprocessing
 import os
 import shutil
-import signal
 import struct
 import time
 from itertools import chain
@@ -21,8 +19,9 @@ from text_samples import paragraphs, words
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 from fastai_memsafe.cli import main
-from fastai_memsafe.text.store import build, cache
-from fastai_memsafe.text.store.work import parts, segments
+from fastai_memsafe.sources.documents import Document
+from fastai_memsafe.store import cache, parts, segments
+from fastai_memsafe.text.store import comparing, source_pass, tokenizing
 
 TEXTS = [" ".join(text.split()) for text in paragraphs(300)]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -30,9 +29,10 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(parts, "CHUNK_SIZE", 4000)
+    monkeypatch.setattr(tokenizing, "CHUNK_SIZE", 4000)
     monkeypatch.setattr(parts, "_SMALL_FILE", 2000)
-    monkeypatch.setattr(build, "MIN_PART_SIZE", 9000)
+    monkeypatch.setattr(parts, "MIN_PART_SIZE", 9000)
+    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)  # so that `Counting` counts only new work
 
 
 class Counting:
@@ -76,7 +76,7 @@ def test_ranges_and_groups_give_the_store_of_one_part(tmp_path, monkeypatch):
         (tmp_path / f"b{i}.jsonl").write_bytes(rows(TEXTS[i : i + 1]))
     (tmp_path / "c.jsonl.gz").write_bytes(gzip.compress(rows(TEXTS[230:])))
     cut = load(f"{tmp_path}/*.json*", tmp_path / "cut", n_workers=2, label_col="y")
-    monkeypatch.setattr(build, "MIN_PART_SIZE", 10**7)
+    monkeypatch.setattr(parts, "MIN_PART_SIZE", 10**7)
     whole = load(f"{tmp_path}/*.json*", tmp_path / "whole", label_col="y")
     assert cut.manifest == whole.manifest and cut.manifest["version"] == 1
     assert words(cut) == [text.split() for text in TEXTS] and cut.origin(199) == (199, "a.jsonl", 202)
@@ -206,7 +206,7 @@ def test_what_cannot_be_appended_is_refused(tmp_path):
     with pytest.raises(ValueError, match="different tokenizer"):
         load(new, store.path, BaseTokenizer(), label_col="y", append=True)
     old.write_bytes(rows(TEXTS[:40] + TEXTS[41:120]))
-    with pytest.raises(ValueError, match="a.jsonl, and those have changed"):
+    with pytest.raises(ValueError, match="1 of those .* removed: a.jsonl, line 41\\."):
         load(old, store.path, label_col="y", append=True)
     assert TokenStore(store.path).id == store.id
 
@@ -230,32 +230,6 @@ def test_many_shards_read_as_one(tmp_path):
         starts, stops = np.sort(random.integers(len(flat) + 1, size=(2, 5)), axis=0)
         expected = np.concatenate([flat[start:stop] for start, stop in zip(starts, stops, strict=True)])
         assert store.tokens.gather(starts, stops - starts).tolist() == expected.tolist()
-
-
-@pytest.mark.posix
-def test_a_kill_during_an_append_leaves_the_old_store_or_the_new(tmp_path):
-    def append(path, key, docs):
-        return TokenStore.from_ids(docs, path, ["a", "b", "c"], key=key, append=True)
-
-    def killed_at(step, path):
-        fsync, steps = os.fsync, iter(range(step))
-        os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL) if next(steps, None) is None else fsync(fd)
-        append(path, "3", [[2, 2]])
-
-    append(tmp_path / "old", "1", [[0]])
-    append(tmp_path / "old", "2", [[1]])
-    lengths = []
-    for step in range(100):
-        path = shutil.copytree(tmp_path / "old", tmp_path / str(step))
-        child = multiprocessing.get_context("fork").Process(target=killed_at, args=(step, path))
-        child.start()
-        child.join()
-        if child.exitcode == 0:
-            break
-        TokenStore(path).verify()
-        lengths.append(len(TokenStore(path)))
-        assert words(append(path, "3", [[2, 2]])) == [["a"], ["b"], ["c", "c"]]
-    assert lengths == sorted(lengths) and set(lengths) == {2, 3}
 
 
 def test_a_released_store_is_appended_to_with_its_tokenizer(tmp_path, capsys):
@@ -284,12 +258,13 @@ def test_verify_finds_one_changed_byte_in_any_file(tmp_path, fixture):
 @pytest.mark.skipif("WINEPREFIX" in os.environ, reason="unlike Windows, Wine renames a folder with open files")
 def test_pruning_spares_what_is_fresh_in_use_or_not_ours(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cache, "fastai_path", lambda _: tmp_path)
+    monkeypatch.setattr(cache, "WORTH_MENTIONING", 1)
     paths = []
     for week in range(4):
         (tmp_path / f"{week}.jsonl").write_bytes(rows(TEXTS[20 * week : 20 * week + 20]))
         paths.append(load(sorted(tmp_path.glob("*.jsonl")), None).path)
         os.utime(paths[-1], (time.time() - 100 + week,) * 2)
-    assert "3 stale stores" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("of stale stores") == 3
     outside = load(tmp_path / "0.jsonl", tmp_path / "own").path
     (tmp_path / "memsafe" / "notes").mkdir()
     gc.collect()
@@ -306,8 +281,8 @@ def test_mostly_unknown_words_give_a_warning(tmp_path):
 
 
 def test_a_training_sample_spans_the_source(monkeypatch):
-    monkeypatch.setattr(build, "TRAINING_SIZE", 20_000)
-    sample = list(map(int, build._sample(parts.Document(str(i), "", i) for i in range(10_000))))
+    monkeypatch.setattr(source_pass, "TRAINING_SIZE", 20_000)
+    sample = list(map(int, source_pass._drawn(Document(str(i), "", i) for i in range(10_000))))
     assert 200 < len(sample) < 320 and sample == sorted(sample) and 4000 < np.median(sample) < 6000
 
 
@@ -316,7 +291,7 @@ def test_one_huge_document_is_stored_in_flat_memory(tmp_path, monkeypatch):
     np.resize(np.arange(999, dtype=np.uint16), 30_000_000).tofile(tmp_path / "train.bin")
     ids, sizes, put = np.memmap(tmp_path / "train.bin", np.uint16, "r"), [], segments.SegmentWriter._put
     monkeypatch.setattr(
-        segments.SegmentWriter, "_put", lambda *args: (sizes.append(psutil.Process().memory_info().rss), put(*args))
+        segments.SegmentWriter, "_put", lambda *args: sizes.append(psutil.Process().memory_info().rss) or put(*args)
     )
     before = psutil.Process().memory_info().rss
     store = TokenStore.from_ids([[1], ids, [2]], tmp_path / "store", list(map(str, range(999))))

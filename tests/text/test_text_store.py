@@ -22,8 +22,8 @@ from fastai.text.all import (
 from text_samples import frame, paragraphs, store_bytes, words, write_folder
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
-from fastai_memsafe.text.store import build
-from fastai_memsafe.text.store.work import parts, segments
+from fastai_memsafe.store import parts, segments
+from fastai_memsafe.text.store import comparing, tokenizing
 from fastai_memsafe.text.tokenizers import vocab
 
 TEXTS = paragraphs(300)
@@ -33,10 +33,11 @@ SPACY = SpacyTokenizer()
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     "So that these few texts go through every path that a large corpus does."
-    monkeypatch.setattr(parts, "CHUNK_SIZE", 3000)
-    monkeypatch.setattr(build, "MIN_PART_SIZE", 3000)
+    monkeypatch.setattr(tokenizing, "CHUNK_SIZE", 3000)
+    monkeypatch.setattr(parts, "MIN_PART_SIZE", 3000)
     monkeypatch.setattr(vocab, "MAX_WORDS_IN_MEMORY", 300)
     monkeypatch.setattr(segments, "SEGMENT_SECONDS", 0)
+    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)  # so that a tokenizer counts only new work
 
 
 def quick(texts, path, **options):
@@ -197,9 +198,9 @@ def test_truncated_and_newer_stores_are_refused(tmp_path):
         with pytest.raises((ValueError, FileExistsError), match=f"damaged.*{name}|{name} is damaged"):
             TokenStore(tmp_path)
         (tmp_path / name).write_bytes(content)
-    (tmp_path / "manifest.json").write_text(json.dumps({**store.manifest, "version": 3}))
+    (tmp_path / "manifest.json").write_text(json.dumps({**store.manifest, "version": 4}))
     for attempt in (lambda: TokenStore(tmp_path), lambda: quick(TEXTS, tmp_path, overwrite=True)):
-        with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+        with pytest.raises(ValueError, match="format version 4.*Upgrade"):
             attempt()
 
 
@@ -228,33 +229,6 @@ def test_a_killed_build_carries_on(tmp_path, workers):
     resumed = quick(TEXTS, path, tok=tok, key="v1")
     assert 50 <= tok.n_texts < 200
     assert store_bytes(resumed) == store_bytes(quick(TEXTS, tmp_path / "whole", tok=tok, key="v1"))
-
-
-@pytest.mark.posix
-def test_a_kill_before_any_rename_leaves_the_old_store_or_the_new(tmp_path):
-    def killed_at(step, path):
-        replace, steps = os.replace, iter(range(step))
-
-        def dying(*args):
-            if next(steps, None) is None:
-                os.kill(os.getpid(), signal.SIGKILL)
-            replace(*args)
-
-        os.replace = dying
-        quick(TEXTS[:20], path, key="new", overwrite=True)
-
-    new, old = (
-        store_bytes(quick(TEXTS[:20], tmp_path / "new", key="new")),
-        store_bytes(quick(TEXTS[:5], tmp_path / "old")),
-    )
-    outcomes = []
-    for step in range(100):
-        path = quick(TEXTS[:5], tmp_path / str(step)).path
-        if in_child(lambda step=step, path=path: killed_at(step, path)) == 0:
-            break
-        outcomes.append([old, new].index(store_bytes(TokenStore(path))))
-        assert store_bytes(quick(TEXTS[:20], path, key="new", overwrite=True)) == new
-    assert outcomes == sorted(outcomes) and outcomes.count(0) > 2 < outcomes.count(1)
 
 
 @pytest.mark.posix

@@ -14,8 +14,8 @@ from typing import Any, Self
 from ...base.sizes import parse_size
 from ...sources.decoding import MAX_DOC_SIZE, TextReader
 from ...sources.kinds import Source
-from .build import Build
-from .reuse import encoder_to_build_with, obtain_store
+from .build import encoder_to_build_with, obtain_tokens
+from .request import TokenRequest
 from .token_store import TokenStore
 from ..tokenizers.encoders import Encoder
 
@@ -26,7 +26,7 @@ class StoreOptions:
 
     store: str | os.PathLike | None = None  # The store's folder; by default one in fastai's data folder
     overwrite: bool = False  # Replace the store that is there
-    append: bool = False  # Add the source's new documents to the store that is there
+    append: bool = False  # Add the source's new documents to the store that is there; needs `store`
     rules: Sequence[Callable] | None = None  # Applied before the tokenizer; by default fastai's
     min_freq: int = 3  # The fewest occurrences that get a word into a counted vocabulary
     max_vocab: int = 60000  # The size limit of a counted vocabulary
@@ -51,5 +51,7 @@ class StoreOptions:
         stored = None if source.holds_ids and not encoder.vocab else encoder
         if stored is None and vocab is None:
             raise ValueError("Ready-made ids need their vocabulary. Pass text_vocab=, or a Hugging Face tokenizer.")
-        build = Build(source, stored, vocab, self.min_freq, self.max_vocab, self.n_workers, executor=self.executor)
-        return TokenStore(obtain_store(build, path, self.overwrite, self.append)), encoder
+        request = TokenRequest(
+            source, stored, vocab, self.min_freq, self.max_vocab, self.n_workers, executor=self.executor
+        )
+        return TokenStore(obtain_tokens(request, path, self.overwrite, self.append)), encoder

@@ -6,6 +6,7 @@
 __all__ = ['Rule', 'OPT_OUT', 'PROBES', 'Encoded', 'Route', 'RouteDiffers', 'Encoder']
 
 # %% ../../../nbs/api/text/tokenizers/interface.ipynb #0c28527b
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,8 @@ from fastai.text.core import BaseTokenizer, Tokenizer
 from fastcore.basics import compose, defaults
 
 from ...base.sizes import MB
-from ...identity.fingerprint import fingerprint
+from ...identity.hashing import digest
+from ...identity.stamps import file_digest
 
 # %% ../../../nbs/api/text/tokenizers/interface.ipynb #aa910384
 Rule = Callable[[str], str]
@@ -29,6 +31,7 @@ class Encoded(NamedTuple):
     ids: np.ndarray  # All their tokens
     lens: list[int]  # The number of tokens in each
     words: list[str] | None = None  # What `ids` index; `None` if they index the final vocabulary
+    extras: dict[str, list] | None = None  # Further values for the store to keep: by name, one for each document
 
 
 class Route(Protocol):
@@ -43,6 +46,16 @@ class RouteDiffers(RuntimeError):
     "A fast route gave other ids than the tokenizer itself, so none of its work can be trusted."
 
 # %% ../../../nbs/api/text/tokenizers/interface.ipynb #8574bda9
+def _described(code: Any) -> object:
+    "What stands for a rule or a tokenizer. A library's code counts only by its name, so its module's file is added."
+    if isinstance(declared := getattr(code, "fingerprint", None), str):
+        return declared
+    module = inspect.getmodule(code if inspect.isroutine(code) else type(code))
+    file = getattr(module, "__file__", None) or ""
+    is_other_package = module and "-packages" in file and not module.__name__.startswith(("fastai.", "fastcore."))
+    return [code, file_digest(file)] if is_other_package and file.endswith(".py") and Path(file).is_file() else code
+
+
 class Encoder:
     "Applies `rules` and then `tok`, any callable that maps texts to lists of tokens, as fastai does."
 
@@ -100,8 +113,9 @@ class Encoder:
         return self.find_fast_route() if self.may_use_fast_route else None
 
     def identity(self) -> dict[str, str]:
-        "Fingerprints of all that decides the tokens."
-        return {"tokenizer": fingerprint(self.essence()), "rules": fingerprint([self.rules, self.post_rules])}
+        "Digests of all that decides the tokens."
+        rules = [list(map(_described, rules)) for rules in (self.rules, self.post_rules)]
+        return {"tokenizer": digest(_described(self.essence())), "rules": digest(rules)}
 
     def essence(self) -> object:
         "The part of the tokenizer that decides the tokens."
