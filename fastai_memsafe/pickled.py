@@ -24,6 +24,7 @@ from .sampling.mixing import Weighted
 from .sampling.selections import Chained, Everything, Listed, Periodic, RandomPart
 from .sampling.shuffle import Permutation
 from .sampling.stream import Stream
+from .store.shards import ShardReader
 from .text.corpus import DatasetCorpus, Framing, StoreCorpus, SweptCorpus
 from .text.joined_store import JoinedStore
 from .text.rnn.classifier import LazySortedDL
@@ -59,7 +60,7 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(Checkpoints, MemoryBudgetError, MemoryGuard, Buffer, PackedColumn, PackedList, Reseeding),
     **_by_name(ConfusionCounts, Fold, ReduceMetrics, StreamedInterpretation, TopK, TopLosses, TorchMetric),
     **_by_name(Entries, Ragged, SavedPreds, Written, _Dict, _Tuple, load_preds),
-    **_by_name(ArrayReader, JoinedStore, Origin, TokenStore),
+    **_by_name(ArrayReader, JoinedStore, Origin, ShardReader, TokenStore),
     **_by_name(Chained, Everything, Listed, Periodic, Permutation, RandomPart, Stream, Weighted),
     **_by_name(Coder, HuggingFaceTokenizer, SpecialTokens, no_tokenizer),
     **_by_name(DatasetCorpus, Framing, Origins, StoreCorpus, StoredDataset, SweptCorpus, Task, TextDataset),

@@ -64,7 +64,7 @@ class ColumnFiles:
 
     def column(self, name: str) -> ArrayReader:
         "A reader of the values of a column, as one flat sequence."
-        shards, dtype = self.shards(name), self.manifest.get("dtype")
+        shards, dtype = self.shards(name), self.manifest.get("dtype", "")
         tail = self.manifest.get("tails", {}).get(f"{name}.tail")
         if not shards and (not tail or self._file(name) in self.manifest["files"]):
             whole = ArrayReader(self.path / self._file(name))

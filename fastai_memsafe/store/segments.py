@@ -114,6 +114,10 @@ _MAX_ROWS = 2**17
 class SegmentWriter:
     "Writes segments in `folder`, beginning with row number `start`."
 
+    _chunks: list[tuple[int, list]]  # Of the segment in hand: each one's number of rows, and where its arrays are
+    _draft: Path
+    _file: BinaryIO
+
     def __init__(self, folder: Path, start: int = 0) -> None:
         self.folder = folder
         self.begin(start)
@@ -157,7 +161,7 @@ class SegmentWriter:
         "Open the next segment."
         self._start = start
         self._began_at = time.monotonic()
-        self._chunks: list[tuple[int, list]] = []
+        self._chunks = []
         self._draft = self.folder / f"{secrets.token_hex(6)}.draft"
         self._file = self._draft.open("wb")
 

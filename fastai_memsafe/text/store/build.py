@@ -260,7 +260,7 @@ class TokenBuild(Build[StoredTokens]):
     def is_appended_to(self, store: StoredTokens) -> bool:
         request = self.request
         _check_appendable(request, store)
-        if not request.has_files and appended_name(request) in filter(None, appended_names(store)):
+        if not request.has_files and (name := appended_name(request)) and name in appended_names(store):
             return True
         changed = {difference.part for difference in request.differences(store.recipe, store.tokenizer_entry)}
         is_same = request.recipe["source"] is not None and not changed - VOCABULARY - {"tokenizer", "errors"}
@@ -318,9 +318,10 @@ def _check_appendable(request: TokenRequest, store: StoredTokens) -> None:
 
 def encoder_to_build_with(path: str | os.PathLike | None, tok: Any, rules: Any, append: bool) -> Encoder:
     "The encoder for `tok` and `rules`. When appending, what is left out is the store's."
-    if not append or path is None or StoredTokens.folder_at(path).manifest() is None:
+    folder = StoredTokens.folder_at(path) if append and path is not None else None
+    if not (folder and (folder.manifest() or folder.pending())):
         return make_encoder(tok, rules)
-    store = StoredTokens(path)
+    store = StoredTokens(folder.path)
     if not store.tokenizer_entry:
         return make_encoder(tok, rules)
     if encoder := restore_encoder(store.tokenizer_entry, store.path, tok, rules):

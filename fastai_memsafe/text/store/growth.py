@@ -9,9 +9,10 @@ __all__ = ['check_columns', 'check_order', 'ChangedRows', 'Growth']
 import json
 import shutil
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from ...base.errors import Message, Option
 from ...migrations.token_stores import file_starts, stamp_without_touch
 from ...sources.kinds import Source, TextSource
 from ...sources.locations import SourceFile
-from ...store.column_files import ColumnFiles
+from ...store.column_files import ColumnFiles, JsonColumn
 from ...store.file_table import FileTable, file_entry, number_for
 from ...store.finished import OVERWRITE
 from ...store.matching import ROW, Match
@@ -32,11 +33,9 @@ from .stored_tokens import StoredTokens
 from ..tokenizers.encoders import Encoder
 
 # %% ../../../nbs/api/text/store/growth.ipynb #fbfaf3f8
-def _hashed(lines: list[bytes], meaning: object) -> np.ndarray:
-    spell = {"label": lambda cells: list(map(str, cells)), "folders": lambda name: name.split("/")[-3:-1]}.get(
-        meaning, str
-    )
-    hashes = {line: number_for((meaning, spell(json.loads(line)))) for line in set(lines)}
+def _hashed(column: JsonColumn, rows: np.ndarray, what_counts: Callable[[Any], object]) -> np.ndarray:
+    lines = column.lines(rows)
+    hashes = {line: number_for(what_counts(json.loads(line))) for line in set(lines)}
     return np.array([hashes[line] for line in lines], np.int64)
 
 
@@ -44,11 +43,11 @@ def _tags(columns: ColumnFiles, docs: np.ndarray, extras: list[str], by_folder: 
     tags = np.zeros(len(docs), np.int64)
     if by_folder:
         files = columns.column("origins").take(2 * docs).astype(np.int64)
-        tags ^= _hashed(columns.json_column("files").lines(files), "folders")
+        tags ^= _hashed(columns.json_column("files"), files, lambda name: name.split("/")[-3:-1])
     elif columns.has("labels"):
-        tags ^= _hashed(columns.json_column("labels").lines(docs), "label")
+        tags ^= _hashed(columns.json_column("labels"), docs, lambda cells: list(map(str, cells)))
     for name in extras:
-        tags ^= _hashed(columns.json_column(f"extra-{name}").lines(docs), f"extra {name}")
+        tags ^= _hashed(columns.json_column(f"extra-{name}"), docs, str)
     if columns.has("valid"):
         valid = columns.column("valid")
         bounds = (
@@ -81,7 +80,7 @@ class _Unaccounted:
     "The runs of `store` that belong to none of the files whose keys are `unchanged`."
 
     def __init__(self, store: StoredTokens, table: FileTable, unchanged: list[int]) -> None:
-        keys, _, firsts, counts = np.append([[0, 0, -1, 0]], table.runs(), axis=0).T
+        keys, _, firsts, counts = np.vstack([np.array([0, 0, -1, 0]), table.runs()]).T  # the first row is before all
         bounds = np.unique(
             np.concatenate([[0], firsts[1:], (firsts + counts)[1:], store.generations, file_starts(store)])
         )

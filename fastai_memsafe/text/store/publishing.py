@@ -7,7 +7,6 @@ __all__ = ['source_version', 'others_digest', 'publish_new', 'shard_entry', 'pub
 
 # %% ../../../nbs/api/text/store/publishing.ipynb #90e0fb68
 import json
-import os
 import secrets
 import shutil
 import warnings
@@ -22,7 +21,7 @@ import numpy as np
 from fastai.text.core import UNK
 
 from ...base.arrays import blocks, npy_header
-from ...base.files import check_space, sync, write_bytes, write_json
+from ...base.files import check_space, link, sync, write_bytes, write_json
 from ...sources.locations import SourceFile
 from ...store.column_files import ColumnWriter, TailWriter
 from ...store.file_table import number_for
@@ -138,6 +137,7 @@ def publish_new(reading: SourcePass, work: Unfinished, same_texts: StoredTokens 
         counts = map(word_counts, totals.segments)
         vocab = count_vocab(counts, folder.work / "counts.sqlite", request.min_freq, request.max_vocab)
     write_json(folder.work / "vocab.json", vocab)
+    layout: dict[str, Any]
     if same_texts:
         known, layout = _share_tokens(same_texts, request, folder.work), {"n_tokens": same_texts.n_tokens}
     else:
@@ -201,10 +201,7 @@ def _share_tokens(other: StoredTokens, request: TokenRequest, folder: Path) -> d
     if sha256_of(folder / "origins.npy") != sha256_of(other.path / "origins.npy"):
         raise source_changed(request.source)
     shutil.copyfile(other.path / "offsets.npy", folder / "offsets.npy")
-    try:
-        os.link(other.path / "tokens.npy", folder / "tokens.npy")
-    except OSError:  # not every file system has links
-        sync(shutil.copyfile(other.path / "tokens.npy", folder / "tokens.npy"))
+    link(other.path / "tokens.npy", folder / "tokens.npy")
     sync(folder / "offsets.npy")
     return {"tokens.npy": other.manifest.get("checksums", {}).get("tokens.npy")}
 
