@@ -10,7 +10,7 @@ import hashlib
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -178,7 +178,7 @@ def _large_files(folder: Path, manifest: dict[str, Any]) -> dict[str, list[int]]
     return {name: [info.st_size, info.st_mtime_ns, info.st_ctime_ns] for name, info in large.items()}
 
 
-def publish(folder: ResultFolder, names: Iterable[str], manifest: dict[str, Any], kept: dict | None = None) -> None:
+def publish(folder: ResultFolder, names: list[str], manifest: dict[str, Any], kept: dict | None = None) -> None:
     """Make the files `names` in the work folder the store, in one step. Call it with the folder's lock held.
 
     `manifest` has at least `version`, `id`, `recipe` and `checksums`. `kept` has the sizes of the files that stay."""

@@ -232,7 +232,7 @@ def test_a_released_store_knows_its_rows_by_their_tokens(fixture):
 
     def append_rows(rows):
         Path("moved.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        options = {"label_col": "stars", "valid_col": "held", "bs": 2, "n_workers": 0}
+        options = {"label_col": "stars", "valid_col": "held", "is_lm": True, "bs": 2, "seq_len": 2, "n_workers": 0}
         return LazyTextDataLoaders.from_files("moved.jsonl", store="store", append=True, **options).store
 
     with pytest.raises(ValueError, match="1 of those.*reviews.csv, line"):

@@ -339,7 +339,7 @@ def test_tta_of_a_classifier_is_its_predictions():
 
 
 def test_a_vocabulary_of_another_tokenizer_is_pointed_out():
-    with pytest.warns(UserWarning, match="no 'xxunk', so unknown words become '!'"):
+    with pytest.raises(ValueError, match="no 'xxunk', so they would all become '!'"):
         LazyTextDataLoaders.from_df(frame(), text_vocab=["!", "the"], is_lm=True, bs=4)
 
 

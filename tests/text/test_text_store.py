@@ -95,8 +95,7 @@ def hugging_face():
 
 
 def test_hugging_face_brings_its_vocabulary_and_padding(tmp_path, hugging_face):
-    with pytest.warns(UserWarning, match="padded with id 2"):
-        dls = LazyTextDataLoaders.from_df(frame(), tok_tfm=hugging_face, bs=4, n_workers=2, store=tmp_path / "a")
+    dls = LazyTextDataLoaders.from_df(frame(), tok_tfm=hugging_face, bs=4, n_workers=2, store=tmp_path / "a")
     expected = hugging_face(list(frame().text))["input_ids"]
     assert [doc.tolist() for doc in dls.store] == expected and len(dls.vocab[0]) == len(hugging_face)
     x, y = dls.valid.one_batch()

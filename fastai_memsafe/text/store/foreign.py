@@ -155,7 +155,9 @@ class ForeignIndex(Build[StoredTokens]):
             "recipe": {**request.recipe, "source": self.source},
             "checksums": checksums,
         }
-        publish(folder, checksums, {"id": store_id(manifest, [*checksums.values(), checksum.hexdigest()]), **manifest})
+        publish(
+            folder, list(checksums), {"id": store_id(manifest, [*checksums.values(), checksum.hexdigest()]), **manifest}
+        )
 
     def _write_index(self, index: IndexWriter, checksum: "hashlib._Hash") -> int:
         "Returns the number of end tokens."
