@@ -289,6 +289,9 @@ class PlannedAdapter(FastaiAdapter):
     def whole(self) -> Any:
         return self.dl.unshared()
 
+    def in_order(self, fresh: bool) -> Iterable:
+        return super().in_order(fresh or self.whole.has_short_epochs)
+
     def get_order(self) -> dict[str, Any]:
         return super().get_order() | {"seed": self.whole.seed, "epoch": self.whole.epoch}
 

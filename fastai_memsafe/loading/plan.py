@@ -143,6 +143,7 @@ class PlannedLoader:
 
     seed: int
     epoch: int
+    has_short_epochs = False  # Whether an epoch is other than one pass over the items
 
     def set_epoch(self, epoch: int) -> None:
         "Give the next pass the order of epoch number `epoch`."

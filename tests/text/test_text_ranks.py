@@ -44,7 +44,7 @@ def test_ranks_agree_on_splits_seeds_figures_and_weights(launched):
 
 def test_validation_equals_one_process(launched, alone):
     for rank in launched[1]:
-        for name in ("lm", "classifier"):
+        for name in ("lm", "classifier", "short lm", "short"):
             assert rank[name]["before"] == pytest.approx(alone[name]["before"], rel=1e-5)
             assert rank[name]["streamed"] == pytest.approx(alone[name]["streamed"], rel=1e-5)
         for ours, expected in zip(rank["classifier"]["preds"], alone["classifier"]["preds"], strict=True):
@@ -58,6 +58,13 @@ def test_the_ranks_rows_are_those_of_one_wide_loader(launched):
     for epoch in range(2):
         steps = zip(*(rank["lm"]["batches"][epoch] for rank in ranks), strict=True)
         assert [sum(step, []) for step in steps] == [x.tolist() for x, _ in dl]
+
+
+@pytest.mark.parametrize("name, n_steps", [("short lm", 3), ("short", 1)])
+def test_each_rank_takes_epoch_batches_steps_of_its_own(launched, name, n_steps):
+    epochs = [epoch for rank in launched[1] for epoch in rank[name]["batches"]]
+    rows = [tuple(i for i in row if i != 1) for epoch in epochs for batch in epoch for row in batch]
+    assert {len(epoch) for epoch in epochs} == {n_steps} and len(set(rows)) == len(rows)
 
 
 def test_the_classifiers_ranks_get_different_texts(launched):

@@ -63,6 +63,10 @@ def job(folder):
         "one row": LazyTextDataLoaders.from_store(store, bs=3, val_bs=1, seq_len=50, num_workers=1),
         "classifier": LazyTextDataLoaders.from_df(frame(), seed=1, valid_pct=0.3, **options),
         "one batch": LazyTextDataLoaders.from_df(frame(), splitter=RandomSplitter(0.05), **options),
+        "short lm": LazyTextDataLoaders.from_store(store, seed=1, bs=2, seq_len=7, epoch_batches=3, valid_batches=2),
+        "short": LazyTextDataLoaders.from_df(
+            frame(), seed=1, valid_pct=0.3, epoch_batches=1, valid_batches=4, **options
+        ),
     }
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
@@ -71,6 +75,8 @@ def job(folder):
         "one row": fit(lm_learner, loaders["one row"]),
         "classifier": fit(classifier, loaders["classifier"], metrics=[accuracy, F1Score(average="macro")]),
         "one batch": fit(classifier, loaders["one batch"]),
+        "short lm": fit(lm_learner, loaders["short lm"]),
+        "short": fit(classifier, loaders["short"]),
     }
 
 

@@ -30,6 +30,8 @@ from ..stored_dataset import TextDataset
 class LazyLMDataLoader(LazyLoader, LMDataLoader):
     "Stands in for `LMDataLoader`, also as `dl_type=`."
 
+    continues_rows = True
+
     def __init__(
         self,
         dataset: Any,  # A `TokenStore`, or any indexable dataset of token ids, such as a `Datasets`
@@ -40,7 +42,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
         seed: int | None = None,  # For `shuffle`; by default drawn now, so that `set_seed` fixes it
         *,
         num_workers: int = 0,  # A store is fastest with none
-        **kwargs: Any,  # As for `TfmdDL`
+        **kwargs: Any,  # As for `TfmdDL`, and `epoch_batches` or `valid_batches`
     ) -> None:
         if seq_len < 1:
             raise ValueError(f"seq_len must be 1 or more, not {seq_len}.")
