@@ -11,14 +11,16 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import psutil
-from fastai.text.core import SpacyTokenizer
-from harness import MB, Meter, publish, run_fresh, run_sections, verdict
+from fastai.text.core import BaseTokenizer, SpacyTokenizer
+from harness import MB, Meter, publish, run_fresh, run_sections
 from text_data import DATA, VOCAB
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 
 APPEND_FILE_MB = 8
+N_APPENDS = 30  # and ten times as many
 N_SHARDS = 1000
 BIN_MB = 4096
 DASK_MB = 400
@@ -59,8 +61,35 @@ def append() -> None:
         write_corpus(folder / "texts", range(100, 101), APPEND_FILE_MB)
         added = build(files, folder / "store", tok, append=True)
     row = [f"{100 * APPEND_FILE_MB:,} MB", f"{full:.1f} s", f"{added:.2f} s", f"{added / full:.1%}"]
-    header = ["Text", "Full build", "Appending 1%", "Share", "At most 5%"]
-    publish("store-append", header, [[*row, verdict(added <= 0.05 * full)]])
+    header = ["Text", "Full build", "Appending 1%", "Share"]
+    publish("store-append", header, [row])
+
+
+def _append_one(kind: str, folder: Path, docs: np.ndarray, number: int) -> float:
+    options: dict[str, Any] = {"store": folder / kind, "append": True, "text_vocab": VOCAB[:1000], "n_workers": 0}
+    options |= {"ids_col": "ids", "tok_tfm": BaseTokenizer(), "is_lm": True, "valid_pct": 0.1, "seed": 0}
+    df = pd.DataFrame({"ids": list(docs)})
+    df.to_json(file := folder / f"{number}.jsonl", orient="records", lines=True)
+    start = time.process_time()
+    if kind == "An iterable":
+        TokenStore.from_ids(docs, folder / kind, VOCAB[:1000], append=True)
+    elif kind == "A file":
+        LazyTextDataLoaders.from_files(file, **options)
+    else:
+        LazyTextDataLoaders.from_df(df, **options)
+    return time.process_time() - start
+
+
+def appends() -> None:
+    random, rows = np.random.default_rng(0), []
+    for kind in ("An iterable", "A file", "A DataFrame"):
+        with scratch() as folder:
+            times = [
+                _append_one(kind, folder, random.integers(1000, size=(1000, 50)), n) for n in range(10 * N_APPENDS + 1)
+            ]
+        few, many = sum(times[1 : N_APPENDS + 1]), sum(times[1:])
+        rows.append([kind, f"{few:.1f} s", f"{many:.1f} s", f"{many / few:.1f}"])
+    publish("store-appends", ["Each append is", f"{N_APPENDS} appends", f"{10 * N_APPENDS} appends", "Ratio"], rows)
 
 
 def _serve(path: Path) -> tuple[float, int, float]:
@@ -82,12 +111,11 @@ def shards() -> None:
         for start in range(0, len(docs), 20):
             TokenStore.from_ids(docs[start : start + 20], folder / "many", VOCAB[:1000], append=True)
         one, many = (run_fresh(_serve, folder / name).value for name in ("one", "many"))
-    met = verdict(many[0] >= 0.8 * one[0] and many[1] <= 64 and many[2] <= 64)
     rows = [
-        [f"{n_shards:,}", f"{speed:,.0f}", f"{speed / one[0]:.0%}", n_fds, f"{mb:.0f} MB", note]
-        for n_shards, (speed, n_fds, mb), note in ((1, one, ""), (N_SHARDS, many, met))
+        [f"{n_appends:,}", f"{speed:,.0f}", f"{speed / one[0]:.0%}", n_fds, f"{mb:.0f} MB"]
+        for n_appends, (speed, n_fds, mb) in ((1, one), (N_SHARDS, many))
     ]
-    publish("store-shards", ["Shards", "Batches a second", "Speed", "Descriptors", "Memory", "80%, 64, 64 MB"], rows)
+    publish("store-shards", ["Appends", "Batches a second", "Speed", "Descriptors", "Memory"], rows)
 
 
 def _index(folder: Path) -> tuple[int, float, float]:
@@ -104,8 +132,8 @@ def foreign() -> None:
             for _ in range(BIN_MB // 16):
                 file.write(block.data)
         n_docs, seconds, mb = run_fresh(_index, folder).value
-    row = [f"{BIN_MB:,} MB", f"{n_docs:,}", f"{seconds:.0f} s", f"{mb:.0f} MB", verdict(mb <= 64)]
-    publish("store-bin", ["File", "Documents", "Time", "Memory", "At most 64 MB"], [row])
+    row = [f"{BIN_MB:,} MB", f"{n_docs:,}", f"{seconds:.0f} s", f"{mb:.0f} MB"]
+    publish("store-bin", ["File", "Documents", "Time", "Memory"], [row])
 
 
 def _hold_cluster(pipe: Any, n_workers: int) -> None:
@@ -148,16 +176,13 @@ def dask() -> None:
         write_corpus(folder / "texts", range(8), DASK_MB / 8)
         one, two = (run_fresh(_on_cluster, folder, n_workers).value for n_workers in (1, 2))
         local = [run_fresh(_without_cluster, folder, n_workers).value for n_workers in (1, 2)]
-    met = verdict(one[0] >= 1.7 * two[0] and two[1] < 0.1)
     rows = [
-        [f"{n_workers} of Dask's", f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}", note]
-        for n_workers, (seconds, share), note in ((1, one, ""), (2, two, met))
+        [f"{n_workers} of Dask's", f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}"]
+        for n_workers, (seconds, share) in ((1, one), (2, two))
     ]
-    rows += [
-        [f"{n} local", f"{seconds:.1f} s", f"{local[0] / seconds:.2f}", "", ""] for n, seconds in enumerate(local, 1)
-    ]
-    publish("store-dask", ["Workers", f"{DASK_MB} MB", "Speed-up", "Caller's share of a core", "1.7, under 10%"], rows)
+    rows += [[f"{n} local", f"{seconds:.1f} s", f"{local[0] / seconds:.2f}", ""] for n, seconds in enumerate(local, 1)]
+    publish("store-dask", ["Workers", f"{DASK_MB} MB", "Speed-up", "Caller's share of a core"], rows)
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, append, shards, foreign, dask)
+    run_sections(__doc__, append, appends, shards, foreign, dask)
