@@ -16,10 +16,10 @@ from harness import MB, Meter, publish, run_fresh, run_sections, verdict
 
 from fastai_memsafe.all import LazyTextDataLoaders
 from fastai_memsafe.sources.decoding import TextReader
+from fastai_memsafe.sources.decompression import zstd
 from fastai_memsafe.sources.delimited import CsvOptions
-from fastai_memsafe.sources.documents import Columns
-from fastai_memsafe.sources.kinds import FileSource
-from fastai_memsafe.sources.locations import zstd
+from fastai_memsafe.sources.file_sources import FileSource
+from fastai_memsafe.text.text_columns import TextColumns
 
 N_TAGGED = (100_000, 1_100_000)
 N_TEXTS = 20_000
@@ -27,7 +27,7 @@ N_LONG_ROWS = 100
 
 
 def _count_rows(file: Path) -> int:
-    return sum(1 for _ in FileSource(file, Columns("text"), TextReader(), CsvOptions(), None).documents(0))
+    return sum(1 for _ in FileSource(file, TextColumns("text"), TextReader(), CsvOptions(), None).documents(0))
 
 
 def _open_store(store: Path, tiny: Path) -> tuple[float, float]:

@@ -84,8 +84,8 @@ def _refuse(args: argparse.Namespace, names: str, reason: str) -> None:
 
 def _source(args: argparse.Namespace, reader: Any) -> Any:
     from fastai_memsafe.sources.delimited import CsvOptions
-    from fastai_memsafe.sources.documents import Columns
-    from fastai_memsafe.sources.kinds import FileSource, FolderSource
+    from fastai_memsafe.sources.file_sources import FileSource, FolderSource
+    from fastai_memsafe.text.text_columns import TextColumns
 
     if len(args.sources) == 1 and os.path.isdir(args.sources[0]):
         of_tables = "text_col label_col valid_col valid_files ids_col format field delimiter no_header no_quotes"
@@ -94,7 +94,9 @@ def _source(args: argparse.Namespace, reader: Any) -> Any:
     delimiter = "\t" if args.delimiter == r"\t" else args.delimiter
     quoting = csv.QUOTE_NONE if args.no_quotes else csv.QUOTE_MINIMAL
     dialect = CsvOptions(None if args.no_header else "infer", delimiter, quoting, args.multiline)
-    columns = Columns(args.text_col or (0 if args.no_header else "text"), args.label_col, args.valid_col, args.ids_col)
+    columns = TextColumns(
+        args.text_col or (0 if args.no_header else "text"), args.label_col, args.valid_col, args.ids_col
+    )
     options = {"valid_files": args.valid_files, "extensions": args.extensions, "field": args.field}
     return FileSource(args.sources, columns, reader, dialect, args.format, pool_splits=args.pool_splits, **options)
 

@@ -32,6 +32,10 @@ class Stamp(NamedTuple):
             info = os.stat(path)
         except (OSError, ValueError):
             return cls(-1, -1)
+        return cls.of_stat(info)
+
+    @classmethod
+    def of_stat(cls, info: os.stat_result) -> Self:
         return cls(info.st_size, info.st_mtime_ns)
 
 

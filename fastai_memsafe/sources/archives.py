@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Self
 
 from .decoding import DamagedFile, TextReader
-from .locations import BUFFER_SIZE, buffered, folder_order, is_hidden, split_compression
+from .decompression import split_compression
+from .locations import BUFFER_SIZE, buffered, folder_order, is_hidden
 
 # %% ../../nbs/api/sources/archives.ipynb #35758387
 Members = Iterator[tuple[str, IO[bytes]]]

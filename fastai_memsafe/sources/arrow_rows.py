@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from ..base.errors import Message, Option
 from ..base.sizes import MB, format_size
 from .decoding import DamagedFile, Stream, TextReader
-from .documents import Columns, Rows
+from .table_columns import Columns, Rows
 
 if TYPE_CHECKING:
     import pyarrow
@@ -31,8 +31,8 @@ def table_values(table: "pyarrow.RecordBatch | pyarrow.Table", columns: Columns)
     step = rows_at_once(len(table), table.nbytes)
     for start in range(0, len(table), step):
         cells = [table[name].slice(start, step) for name in columns.found]
-        # Ids stay in arrays, which spares a Python object for each token.
-        first = cells[0].to_numpy(zero_copy_only=False) if columns.holds_ids else cells[0].to_pylist()
+        # Lists of numbers stay in arrays, which spares a Python object for each number.
+        first = cells[0].to_numpy(zero_copy_only=False) if columns.holds_arrays else cells[0].to_pylist()
         yield from zip(first, *(column.to_pylist() for column in cells[1:]), strict=True)
 
 

@@ -18,7 +18,7 @@ from ..base.errors import Message, Option
 from ..base.sizes import MB
 from .csv_records import NUMBER, QuoteCheck, Records, is_blank
 from .decoding import Stream, TextReader
-from .documents import Column, Columns, Rows, matches
+from .table_columns import Column, Columns, Rows, matches
 
 # %% ../../nbs/api/sources/delimited.ipynb #c4c7e56a
 @dataclass
@@ -36,7 +36,7 @@ class CsvOptions:
         if self.delimiter is not None and len(self.delimiter) != 1:
             raise ValueError(Message(Option("delimiter"), f" must be a single character, not {self.delimiter!r}."))
 
-
+# %% ../../nbs/api/sources/delimited.ipynb #691c6b55
 _HEAD_LINES = 100
 _TITLE_ROWS = 10
 

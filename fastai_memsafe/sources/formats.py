@@ -17,10 +17,10 @@ from ..base.errors import Message, Option
 from ..base.sizes import KB
 from .arrow_rows import arrow_rows, parquet_rows
 from .decoding import Stream, TextReader
+from .decompression import split_compression
 from .delimited import CsvOptions, csv_rows
-from .documents import Columns, Rows
 from .json_rows import json_rows
-from .locations import split_compression
+from .table_columns import Columns, Rows
 
 # %% ../../nbs/api/sources/formats.ipynb #a667dd6c
 def line_rows(stream: Stream, columns: Columns, reader: TextReader) -> Rows:
@@ -84,7 +84,7 @@ def format_by_name(name: str) -> str | None:
     ending = ending_of(name)
     return next((format for format, endings in _ENDINGS.items() if ending in endings), None)
 
-
+# %% ../../nbs/api/sources/formats.ipynb #9438dd6c
 @dataclass
 class Layout:
     "What the user said about how files hold their rows."
@@ -110,6 +110,19 @@ class Layout:
         if (format := self.format or format_by_name(name)) is None:
             raise ValueError(Message(f"The name of {name} does not show its format. Pass ", *_AS_ONE_OF))
         return format
+
+    def wants_member(self, archive: str, name: str) -> bool:
+        "Whether to read the file `name` in `archive`."
+        if self.extensions is not None:
+            return name.lower().endswith(self.extensions)
+        named = format_by_name(archive)
+        return format_by_name(name) == named if named else format_by_name(name) is not None
+
+    def member_format(self, archive: str, name: str) -> str:
+        if given := self.format or format_by_name(archive):  # as in reviews.txt.zip
+            return given
+        format = self.format_of(name)
+        return "document" if format == "text" else format
 
     def rows(self, stream: Stream, format: str, columns: Columns, reader: TextReader) -> Rows:
         if format == "csv":

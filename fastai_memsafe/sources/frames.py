@@ -18,9 +18,10 @@ from ..identity.fingerprint import fingerprint
 from ..identity.hashing import digest
 from .arrow_rows import note_class_labels, rows_at_once, table_values
 from .decoding import TextReader
-from .documents import Columns, Document
+from .documents import Document
 from .kinds import Source
 from .locations import stat_file
+from .table_columns import Columns
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -39,7 +40,7 @@ class FrameSource(Source):
             )
         self.df = df
         self.columns = columns
-        self.holds_ids = columns.holds_ids
+        self.holds_ids = columns.holds_arrays
         self.size = len(df)
         self.positions = columns.find(list(df.columns), "The DataFrame")
 
@@ -61,8 +62,8 @@ class FrameSource(Source):
         self.reader.n_skipped = 0
         digests = {"label_col": label, "valid_col": valid, "name_col": name}
         roles = {role: hashed.hexdigest()[:32] for role, hashed in digests.items() if role in self.columns.recipe()}
-        joining = {"join": str(self.columns.join)} if self.columns.join else {}
-        return self._recipe(text.hexdigest()[:32], **roles, **joining)
+        settings = {key: value for key, value in self.columns.recipe().items() if not key.endswith("_col")}
+        return self._recipe(text.hexdigest()[:32], **roles, **settings)
 
     def documents(self, start: int) -> Iterator[Document]:
         return islice(filter(None, self._documents()), start, None)
@@ -91,7 +92,7 @@ def _check_dataset(dataset: Any) -> None:
     if dataset.format["type"] == "custom":
         raise ValueError("This dataset has a transform, which is not applied here. Apply it with `map` first.")
 
-
+# %% ../../nbs/api/sources/frames.ipynb #6a3f433e
 class DatasetSource(Source):
     "Each row of `dataset`, and then of `valid`, which makes the validation set."
 
@@ -105,7 +106,7 @@ class DatasetSource(Source):
             raise ValueError("Pass valid_ds= or valid_col=, not both.")
         self.parts = {None: dataset} if valid is None else {False: dataset, True: valid}
         self.columns = columns
-        self.holds_ids = columns.holds_ids
+        self.holds_ids = columns.holds_arrays
         for part in self.parts.values():
             _check_dataset(part)
             columns.find(part.column_names, "The dataset")
@@ -120,7 +121,7 @@ class DatasetSource(Source):
     def recipe(self) -> dict[str, Any]:
         content = fingerprint([[part._fingerprint, len(part)] for part in self.parts.values()])
         files = [[file["filename"] for file in part.cache_files] for part in self.parts.values()]
-        self.stamp = digest([stat_file("", name)[2:] for name in chain(*files)]) if all(files) else None
+        self.stamp = digest([stat_file("", name)[2:6] for name in chain(*files)]) if all(files) else None
         return self._recipe(content, **self.columns.recipe())
 
     def documents(self, start: int) -> Iterator[Document]:

@@ -14,7 +14,7 @@ from typing import IO, Any
 from ..base.errors import Message, Option
 from ..base.sizes import KB, format_size
 from .decoding import DamagedFile, Stream, TextReader, describe_origin
-from .documents import Columns, MissingColumn, Rows
+from .table_columns import Columns, MissingColumn, Rows
 
 # %% ../../nbs/api/sources/json_rows.ipynb #387699ab
 Objects = Iterator[tuple[int, dict]]
@@ -146,7 +146,7 @@ def _objects(stream: Stream, reader: TextReader, field: str | None) -> Objects:
     return _streamed_objects(stream, reader, ".item" if head.lstrip().startswith("[") else "")
 
 
-def _keys(row: dict, columns: Columns, where: str) -> list[str]:
+def _keys(row: dict, columns: Columns, where: str) -> list:
     try:
         columns.find(list(row), f"{where},")
     except MissingColumn as error:

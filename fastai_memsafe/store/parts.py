@@ -15,8 +15,8 @@ from fsspec.utils import infer_compression
 
 from ..base.sizes import KB, MB
 from ..sources.archives import is_archive
-from ..sources.file_readers import Span
 from ..sources.locations import SourceFile
+from ..sources.spans import Span
 
 # %% ../../nbs/api/store/parts.ipynb #e9352330
 MIN_PART_SIZE = MB

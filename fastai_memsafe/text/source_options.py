@@ -23,10 +23,10 @@ from fastcore.foundation import L
 from ..sampling.selections import Listed
 from ..sampling.splits import Split
 from ..sources.delimited import CsvOptions
-from ..sources.documents import Columns
+from ..sources.file_sources import FileSource, FolderSource
 from ..sources.frames import DatasetSource, FrameSource
-from ..sources.kinds import FileSource, FolderSource
-from ..sources.locations import is_url, walk
+from ..sources.locations import Listing, folder_files
+from ..sources.urls import is_url
 from .store.growth import check_order
 from .store.options import StoreOptions
 from .store.request import as_vocab
@@ -41,6 +41,7 @@ from fastai_memsafe.text.store_splits import (
 from .store_tokenizer import Coder, encoder_for
 from .stored_dataset import StoredDataset
 from .test_sets import how_it_was_read
+from .text_columns import TextColumns
 
 # %% ../../nbs/api/text/source_options.ipynb #7b54316e
 @dataclass
@@ -126,7 +127,7 @@ class FolderInput(SplitOptions, StoreOptions):
         numbers = {name: doc for doc, name in enumerate(store.files)}
         only_two = self.valid_pct is None and (path / self.train).is_dir()
         folders = (f"{self.train}/", f"{self.valid}/") if only_two else ""
-        found = (name for name, _ in walk(str(path), extensions, order=list))
+        found = (file.name for file in folder_files(str(path), extensions, Listing(), order=list))
         names = [name for name in found if name in numbers and name.startswith(folders)]
         return L(path / name for name in names), np.array([numbers[name] for name in names], np.int64)
 
@@ -153,9 +154,9 @@ class TableInput(SplitOptions, StoreOptions):
     valid_col: Any = None  # A column that is true for the validation set
     ids_col: Any = None  # A column of token ids, in place of the text
 
-    def columns(self, default_label: str | int, labelled: bool) -> Columns:
+    def columns(self, default_label: str | int, labelled: bool) -> TextColumns:
         label_col = default_label if self.label_col is None and labelled else self.label_col
-        return Columns(self.text_col, label_col, self.valid_col, self.ids_col)
+        return TextColumns(self.text_col, label_col, self.valid_col, self.ids_col)
 
 
 @dataclass(kw_only=True)
@@ -209,7 +210,7 @@ class FilesInput(TableInput):
     def load(self, files: Any, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
         return self._load(files, self.columns("label", labelled), tok, vocab)
 
-    def _load(self, files: Any, columns: Columns, tok: Any, vocab: Any) -> SplitStore:
+    def _load(self, files: Any, columns: TextColumns, tok: Any, vocab: Any) -> SplitStore:
         if self.valid_files is not None:
             self.refuse_other_splits("valid_files")
         dialect = CsvOptions(self.header, self.delimiter, self.quoting, self.multiline)

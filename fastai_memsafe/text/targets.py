@@ -134,6 +134,8 @@ _MISSING = frozenset(
     ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null", "None", "\\N"]
 )
 
+_CODE = re.compile(r"[^\s#]*\d\S*")  # A number, or a class such as '3+' or 'V30'; not 'about 5' or '#DIV/0!'
+
 
 def _refuse_merged_numbers(labels: Labels, docs: list[int]) -> None:
     "Raise if two labels of `docs` are one number only to a reader of numbers."
@@ -151,7 +153,7 @@ def _refuse_merged_numbers(labels: Labels, docs: list[int]) -> None:
 def _doubtful_classes(classes: Collection[str], is_csv: bool, column_names: list) -> Iterator[tuple[str, str]]:
     "Those of `classes` that may be no class, each with what it may be instead."
     n_numbers = sum(spells_number(name) and any(map(str.isdigit, name)) for name in classes)
-    words = [name for name in classes if not any(map(str.isdigit, name))]
+    words = [name for name in classes if not _CODE.fullmatch(name.strip())]
     among_numbers = n_numbers >= max(len(words), 2)
     for name in words:
         if name.strip() in _MISSING and (is_csv or among_numbers):
@@ -304,7 +306,7 @@ class Targets:
             return list(map(as_number, label)) if isinstance(label, list) else as_number(label)
         return label
 
-
+# %% ../../nbs/api/text/targets.ipynb #1acb39f6
 def _unusable(label: Any, store: TokenStore | None, doc: int, error: Exception) -> ValueError:
     remedy = "name all classes with y_block=CategoryBlock(vocab=...)"
     return ValueError(

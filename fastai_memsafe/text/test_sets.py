@@ -20,15 +20,18 @@ from ..base.sizes import parse_size
 from ..sources.archives import is_archive
 from ..sources.decoding import MAX_DOC_SIZE, TextReader
 from ..sources.delimited import CsvOptions
-from ..sources.documents import Columns, Document, MissingColumn
+from ..sources.documents import Document
 from ..sources.file_readers import DocumentReader
+from ..sources.file_sources import FileSource, options_in
 from ..sources.formats import ending_of, format_by_name
 from ..sources.frames import DatasetSource, FrameSource, is_dataset
-from ..sources.kinds import FileSource, Source, options_in
+from ..sources.kinds import Source
 from ..sources.locations import stat_file
+from ..sources.table_columns import MissingColumn
 from .store.token_store import Origin, TokenStore
 from .stored_dataset import Origins, StoredDataset, Task, TextDataset
 from .targets import Labels
+from .text_columns import TextColumns
 
 # %% ../../nbs/api/text/test_sets.ipynb #e4b1d763
 _DECODING = ("encoding", "errors", "max_doc_size")
@@ -84,7 +87,7 @@ class ReadOptions:
         name = os.fspath(item)
         return self.format is not None or is_archive(name) or format_by_name(name) not in (None, "text")
 
-    def source(self, file: Any, columns: Columns) -> FileSource:
+    def source(self, file: Any, columns: TextColumns) -> FileSource:
         dialect = CsvOptions(self.header, self.delimiter, self.quoting, self.multiline)
         choices = {"extensions": self.extensions, "field": self.field, "pool_splits": True}
         return FileSource(file, columns, self.reader(), dialect, self.format, **choices)
@@ -188,14 +191,14 @@ def _encoded(task: Task, source: Source) -> list[Document]:
 
 def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool, options: ReadOptions) -> TextDataset:
     names = listify(options.text_col) or _text_columns(listify(task.text_col), df)
-    columns = Columns(names, _label_columns(task, with_labels, options), join=task.join)
+    columns = TextColumns(names, _label_columns(task, with_labels, options), join=task.join)
     documents = _encoded(task, FrameSource(df, columns, options.reader()))
     kept = df if len(documents) == len(df) else df.iloc[[document.line for document in documents]]
     return _dataset(task, documents, with_labels, kept)
 
 
 def _from_tables(
-    task: Task, tables: list, source: Callable[[Any, Columns], Source], with_labels: bool, options: ReadOptions
+    task: Task, tables: list, source: Callable[[Any, TextColumns], Source], with_labels: bool, options: ReadOptions
 ) -> TextDataset:
     "The rows of `tables`, in the order in which they are given. Its `items` are their origins."
     names = listify(options.text_col) or listify(task.text_col) or ["text"]
@@ -205,12 +208,12 @@ def _from_tables(
     documents = []
     for table in tables:
         try:
-            documents += _encoded(task, source(table, Columns(names, label_col, join=task.join)))
+            documents += _encoded(task, source(table, TextColumns(names, label_col, join=task.join)))
         except MissingColumn as error:
             if options.text_col is not None or len(names) > 1:
                 raise
             try:
-                documents += _encoded(task, source(table, Columns("text", label_col, join=task.join)))
+                documents += _encoded(task, source(table, TextColumns("text", label_col, join=task.join)))
             except MissingColumn:
                 raise error from None
     origins = [Origin(i, document.file, document.line) for i, document in enumerate(documents)]

@@ -16,11 +16,11 @@ from text_samples import words
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 from fastai_memsafe.cli import main
 from fastai_memsafe.sources.decoding import TextReader
-from fastai_memsafe.sources.documents import Columns
 from fastai_memsafe.sources.frames import FrameSource
 from fastai_memsafe.store import cache
 from fastai_memsafe.text.store.build import obtain_tokens
 from fastai_memsafe.text.store.request import TokenRequest
+from fastai_memsafe.text.text_columns import TextColumns
 from fastai_memsafe.text.tokenizers.interface import Encoder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -208,7 +208,7 @@ def test_extra_values_stay_with_their_documents():
 
     def load(numbers, name_col="id"):
         df = table(numbers).assign(id=[f"row {n}" for n in numbers])
-        source = FrameSource(df, Columns("text", name_col=name_col), TextReader())
+        source = FrameSource(df, TextColumns("text", name_col=name_col), TextReader())
         return TokenStore(
             obtain_tokens(TokenRequest(source, Counting(BaseTokenizer(), []), VOCAB), "store", False, True)
         )

@@ -42,6 +42,8 @@ def test_plain_spellings_of_a_number_merge_as_in_pandas(tmp_path):
         (["0", "1", "NA"], "missing value"),
         (["EU", "AS", "NA"], "missing value"),
         (["1", "2", "stars"], "no number"),
+        (["1", "2", "#DIV/0!"], "no number"),
+        (["1", "2", "about 5"], "no number"),
         (["1", "2", "label"], "repeated header"),
     ],
 )

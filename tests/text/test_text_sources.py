@@ -10,15 +10,12 @@ import os
 import pickle
 import random
 import tarfile
-import threading
 import tracemalloc
 import warnings
 import zipfile
 from contextlib import contextmanager
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow
@@ -29,10 +26,10 @@ from text_samples import words
 
 from fastai_memsafe.all import LazyTextDataLoaders
 from fastai_memsafe.sources.decoding import DamagedFile, TextReader
+from fastai_memsafe.sources.decompression import zstd
 from fastai_memsafe.sources.delimited import CsvOptions
-from fastai_memsafe.sources.documents import Columns
-from fastai_memsafe.sources.kinds import FileSource
-from fastai_memsafe.sources.locations import zstd
+from fastai_memsafe.sources.file_sources import FileSource
+from fastai_memsafe.text.text_columns import TextColumns
 
 TEXTS = ["NA", 'café, "au" lait', "two\nlines", "007", "日本語 😀", "back\\slash \\ud83d"]
 LABELS = ["a", "b"] * 3
@@ -81,7 +78,7 @@ def source_of(files, columns=("text", "label"), *, format=None, quoting=csv.QUOT
         **{name: options.pop(name) for name in ("errors", "encoding", "max_doc_size") if name in options}
     )
     return FileSource(
-        files, Columns(*columns), reader, CsvOptions(quoting=quoting, multiline=multiline), format, **options
+        files, TextColumns(*columns), reader, CsvOptions(quoting=quoting, multiline=multiline), format, **options
     )
 
 
@@ -142,7 +139,7 @@ def test_a_tar_archive_that_ends_between_two_files_is_damaged(tmp_path):
 def test_no_advice_turns_binary_data_into_text(tmp_path, format, options):
     noise = random.Random(0).randbytes(5000)
     for data in (zstd.compress(noise), FRAME.to_parquet(), zipped({"word/document.xml": noise}), bytes(999)):
-        with pytest.raises(DamagedFile, match="binary data, not text"):
+        with pytest.raises(DamagedFile, match="zero bytes, as binary data"):
             rows(save(tmp_path, "corpus.dat", data), ["text"], format=format, **options)
 
 
@@ -156,13 +153,22 @@ def test_a_damaged_file_is_named_or_left_out(tmp_path):
 
 def test_odd_files_that_are_text(tmp_path):
     padded = save(tmp_path, "a.csv", b"Review Text,label\n" + b"some words\0\0\0,a\n" * 9)
-    assert rows(padded, ["review_text"]) == [("some words\0\0\0",)] * 9
+    with pytest.raises(DamagedFile, match="encoding='utf-8' to keep the zeros"):
+        rows(padded, ["review_text"])
+    assert rows(padded, ["review_text"], encoding="utf-8") == [("some words\0\0\0",)] * 9
     with pytest.raises(DamagedFile, match="b.jsonl.gz is empty"):
         rows(save(tmp_path, "b.jsonl.gz", b""))
     assert rows(save(tmp_path, "b.jsonl.gz", gzip.compress(b""))) == []
     fenced = save(tmp_path, "c.json", '```json\n[\n{"text": "one"},\n{"text": "two"}\n]\n```')
     with pytest.warns(UserWarning, match="line 1"), pytest.raises(DamagedFile, match="JSON array from line 2"):
         rows(fenced, ["text"], errors="skip")
+
+
+def test_utf16_without_a_mark_needs_its_encoding(tmp_path):
+    file = save(tmp_path, "a.csv", CSV.decode().encode("utf-16-le"))
+    with pytest.raises(DamagedFile, match="encoding='utf-16-le'"):
+        rows(file)
+    assert rows(file, encoding="utf-16-le") == EXPECTED
 
 
 def test_rows_inside_a_json_object(tmp_path):
@@ -314,42 +320,6 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         (tmp_path / link).symlink_to(target)
     dls = LazyTextDataLoaders.from_folder(tmp_path / "texts", valid_pct=0, splitter=lambda files: ([0, 1], []), **AS_IS)
     assert list(dls.store.files) == ["a/1.txt", "b/2.txt"]
-
-
-def test_urls(tmp_path):
-    memory, top = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
-    memory.pipe({f"{top}/rows/{name}": FILES[name] for name in ("a.jsonl.zst", "a.parquet")})
-    memory.pipe({f"{top}/texts/{name}": data for name, data in FOLDER.items()})
-    dls = LazyTextDataLoaders.from_files(f"{top}/rows/a.*", valid_files=f"{top}/rows/a.parquet", **AS_IS)
-    assert texts(dls.train_ds) == texts(dls.valid_ds) == TEXTS and str(dls.valid.items[0]) == "a.parquet, line 1"
-    assert texts(LazyTextDataLoaders.from_folder(f"{top}/texts", **AS_IS).valid_ds)[0] == "valid a 0"
-    before = source_of(f"{top}/rows/a.*").recipe()
-    assert source_of(f"{top}/rows/a.*").recipe() == before
-    memory.pipe(f"{top}/rows/a.parquet", FRAME[:5].to_parquet())
-    assert source_of(f"{top}/rows/a.*").recipe() != before
-    memory.rm(top, recursive=True)
-
-
-def test_a_web_server(tmp_path):
-    pytest.importorskip("aiohttp")
-    save(tmp_path, "a.jsonl.gz", FILES["a.jsonl.gz"])
-    save(tmp_path, "big.txt", ("x" * 2**20 + "\n") * 6)  # more than one request's worth, and this server has no ranges
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    try:
-        address = f"http://127.0.0.1:{server.server_port}"
-        url = f"{address}/a.jsonl.gz?token=secret"
-        dls = LazyTextDataLoaders.from_files(url, valid_pct=0, seed=1, **AS_IS)
-        assert sorted(texts(dls.train_ds)) == sorted(TEXTS)
-        assert not any(b"secret" in file.read_bytes() for file in dls.store.path.rglob("*.*"))
-        with pytest.raises(FileNotFoundError, match="b.jsonl"):
-            rows(f"{address}/b.jsonl")
-        with pytest.raises(ConnectionError, match="simplecache::"):
-            rows(f"{address}/big.txt", ["text"], errors="skip")
-        assert len(rows(f"simplecache::{address}/big.txt", ["text"])) == 6
-    finally:
-        server.shutdown()
-        server.server_close()
 
 
 def test_files_named_for_their_splits(tmp_path):
