@@ -61,7 +61,7 @@ class Selection(ABC):
         "`sweep` of all the steps, in blocks. Documents that are known to be neighbours come as a range."
         return map(self.sweep, blocks(self.sweep_len))
 
-
+# %% ../../nbs/api/sampling/selections.ipynb #acf1c266
 class Everything(Selection):
     "All `n` documents, in order."
 
@@ -181,7 +181,7 @@ class Periodic(Selection):
         periods, rest = np.divmod(items, len(self.pattern))
         return periods * self.period + self.pattern[rest]
 
-
+# %% ../../nbs/api/sampling/selections.ipynb #72ee2ff1
 class Chained(Selection):
     "The `parts` one after the other. Each numbers its documents from its entry in `firsts`."
 

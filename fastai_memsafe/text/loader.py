@@ -121,7 +121,7 @@ class LazyLoader(ResumableLoader):
         if state["corpus"] is None:
             self.corpus = corpus_of([])
 
-
+# %% ../../nbs/api/text/loader.ipynb #70e01a2f
 def _refuse_weights(dataset: Any) -> None:
     if isinstance(getattr(dataset, "selection", None), Weighted):
         raise ValueError("weights= needs a shuffled training loader. Leave out shuffle=False.")

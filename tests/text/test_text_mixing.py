@@ -111,7 +111,7 @@ def test_a_classifier_of_stores_whose_labels_are_stored_differently(tmp_path):
     both = [loaders("classify", tok, df).store, other.store]
     dls = LazyTransformerDataLoaders.from_store(both, task="classify", weights=[1, 4], valid_pct=0, bs=2)
     assert dls.vocab[1] == [1, 2, 3] and Counter(i for _, y in dls.train for i in y.tolist())[0] < 8
-    assert [int(y) for _, y in dls.train_ds] == [
+    assert [int(y) for _, y in dls.train.dataset] == [
         [0, 1, 1, 2][item.number // 20 * 2 + item.number % 2] for item in dls.items
     ]
     with pytest.raises(ValueError, match="shuffled"):

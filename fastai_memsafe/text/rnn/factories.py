@@ -18,7 +18,7 @@ from fastai.data.block import CategoryBlock
 from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
-from .loader_pair import Assembly
+from .loader_pair import LoaderPair
 from ..source_options import CsvInput, DatasetInput, FilesInput, FolderInput, FrameInput, StoreInput
 from ..store.token_store import TokenStore
 from ..test_sets import ReadOptions, make_test_set
@@ -38,8 +38,8 @@ def _table_loaders(
     max_len: int | None = None,  # For a classifier: keep only this many tokens of each document
     **kwargs: Any,
 ) -> DataLoaders:
-    assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
-    return assembly.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm))
+    pair = LoaderPair(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
+    return pair.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm))
 
 # %% ../../../nbs/api/text/rnn/factories.ipynb #9ac011e8
 class LazyTextDataLoaders(DataLoaders):
@@ -68,8 +68,8 @@ class LazyTextDataLoaders(DataLoaders):
         "Loaders of the text files under `path`."
         kwargs |= {"train": train, "valid": valid, "valid_pct": valid_pct, "seed": seed, "splitter": splitter}
         reading = FolderInput.take_from(kwargs)
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, CategoryBlock(vocab=vocab), max_len=max_len)
-        return cls._of(assembly.loaders(reading.load(path, tok_tfm, text_vocab)))
+        pair = LoaderPair(is_lm, seq_len, backwards, kwargs, CategoryBlock(vocab=vocab), max_len=max_len)
+        return cls._of(pair.loaders(reading.load(path, tok_tfm, text_vocab)))
 
     @classmethod
     @delegates(FrameInput, keep=True)
@@ -100,8 +100,8 @@ class LazyTextDataLoaders(DataLoaders):
         kwargs |= {"text_col": text_col, "label_col": label_col, "valid_col": valid_col}
         kwargs |= {} if tok_text_col == "text" else {"tok_text_col": tok_text_col}
         reading = FrameInput.take_from(kwargs)
-        assembly = Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
-        return cls._of(assembly.loaders(reading.load(df, tok_tfm, text_vocab, labelled=not is_lm)))
+        pair = LoaderPair(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
+        return cls._of(pair.loaders(reading.load(df, tok_tfm, text_vocab, labelled=not is_lm)))
 
     @classmethod
     def from_csv(
@@ -175,7 +175,7 @@ class LazyTextDataLoaders(DataLoaders):
         kwargs |= {"valid_pct": valid_pct, "seed": seed, "splitter": splitter}
         data = StoreInput.take_from(kwargs).load(store, tok, text_vocab)
         is_lm = labels is None and data.store.labels is None if is_lm is None else is_lm
-        return cls._of(Assembly(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len).loaders(data))
+        return cls._of(LoaderPair(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len).loaders(data))
 
     def test_dl(
         self,

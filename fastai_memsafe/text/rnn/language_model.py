@@ -26,11 +26,64 @@ from ..loader import LazyLoader
 from .windows import WindowPlan
 from ..stored_dataset import TextDataset
 
-# %% ../../../nbs/api/text/rnn/language_model.ipynb #0a4c4d59
-class LazyLMDataLoader(LazyLoader, LMDataLoader):
-    "Stands in for `LMDataLoader`, also as `dl_type=`."
-
+# %% ../../../nbs/api/text/rnn/language_model.ipynb #1ef9cbf0
+class _FoldedStream(LazyLoader):
     continues_rows = True
+    seq_len: int
+
+    @property
+    def bl(self) -> int:
+        "The tokens in a row. The very last token is only ever a target."
+        return max(self.corpus.n_tokens - 1, 0) // self.bs
+
+    @property
+    def n_batches(self) -> int:
+        return self._layout.n_batches
+
+    @property
+    def last_len(self) -> int:
+        return self.bl - (self.n_batches - 1) * self.seq_len
+
+    @property
+    def n(self) -> int:
+        "The number of windows."
+        return self.n_batches * self.bs
+
+    @n.setter
+    def n(self, n_documents: int) -> None:
+        "fastai's constructor sets it to the dataset's length, which it is not."
+
+    @property
+    def _layout(self) -> Windows:
+        return Windows(self.bs, self.bl, self.seq_len)
+
+    def _check_size(self) -> None:
+        if len(self.corpus) and not self.bl:
+            raise ValueError(
+                f"These {len(self.corpus):,} documents have {self.corpus.n_tokens:,} tokens, but one batch of "
+                f"bs={self.bs} needs at least {self.bs + 1}. Use a smaller bs or more text."
+            )
+
+    def _stream(self) -> Stream:
+        if self.weighted:
+            return self._mixed_stream(self.weighted)
+        return self._shuffled(self.corpus) if self.shuffle else self.corpus.in_order
+
+    def _shuffled(self, corpus: Lengths) -> Stream:
+        return Stream(corpus, Permutation(len(corpus), self.seed, self.epoch))
+
+    def _mixed_stream(self, weighted: Weighted) -> Stream:
+        "Every epoch has the same number of batches, so one whose documents happen to be short draws some more."
+        counts, needed = weighted.counts(), self.corpus.n_tokens
+        mixture = Mixture(weighted.bounds, counts, self.seed, self.epoch)
+        while (stream := self._shuffled(MixedLengths(self.corpus, mixture))).n_tokens < needed:
+            counts = np.ceil(counts * min(1.001 * needed / max(stream.n_tokens, 1), 2)).astype(np.int64)
+            mixture = mixture.extended(counts)
+        return stream
+
+# %% ../../../nbs/api/text/rnn/language_model.ipynb #0a4c4d59
+class LazyLMDataLoader(_FoldedStream, LMDataLoader):
+    "Stands in for `LMDataLoader`, also as `dl_type=`."
 
     def __init__(
         self,
@@ -65,23 +118,6 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
             raise TypeError("A language model's rows must stay in order, so get_idxs= and unique= are not supported.")
         remake = self._remake if self._works_on_items() else None
         return WindowPlan(self, self._stream(), self._layout, np.arange(self.bs), remake)
-
-    def _stream(self) -> Stream:
-        if self.weighted:
-            return self._mixed_stream(self.weighted)
-        return self._shuffled(self.corpus) if self.shuffle else self.corpus.in_order
-
-    def _shuffled(self, corpus: Lengths) -> Stream:
-        return Stream(corpus, Permutation(len(corpus), self.seed, self.epoch))
-
-    def _mixed_stream(self, weighted: Weighted) -> Stream:
-        "Every epoch has the same number of batches, so one whose documents happen to be short draws some more."
-        counts, needed = weighted.counts(), self.corpus.n_tokens
-        mixture = Mixture(weighted.bounds, counts, self.seed, self.epoch)
-        while (stream := self._shuffled(MixedLengths(self.corpus, mixture))).n_tokens < needed:
-            counts = np.ceil(counts * min(1.001 * needed / max(stream.n_tokens, 1), 2)).astype(np.int64)
-            mixture = mixture.extended(counts)
-        return stream
 
     def locate(self, windows: Any) -> tuple[np.ndarray, np.ndarray]:
         "The item in which each of these unshuffled `windows` begins, and the offset there."
@@ -120,40 +156,6 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
     def lens(self) -> np.ndarray:
         return self.corpus.lens()
 
-    # The sizes are worked out at each use, so they stay true if `bs` or `seq_len` is changed.
-    @property
-    def bl(self) -> int:
-        "The tokens in a row. The very last token is only ever a target."
-        return max(self.corpus.n_tokens - 1, 0) // self.bs
-
-    @property
-    def n_batches(self) -> int:
-        return self._layout.n_batches
-
-    @property
-    def last_len(self) -> int:
-        return self.bl - (self.n_batches - 1) * self.seq_len
-
-    @property
-    def n(self) -> int:
-        "The number of windows."
-        return self.n_batches * self.bs
-
-    @n.setter
-    def n(self, n_documents: int) -> None:
-        "fastai's constructor sets it to the dataset's length, which it is not."
-
-    @property
-    def _layout(self) -> Windows:
-        return Windows(self.bs, self.bl, self.seq_len)
-
-    def _check_size(self) -> None:
-        if len(self.corpus) and not self.bl:
-            raise ValueError(
-                f"These {len(self.corpus):,} documents have {self.corpus.n_tokens:,} tokens, but one batch of "
-                f"bs={self.bs} needs at least {self.bs + 1}. Use a smaller bs or more text."
-            )
-
     def _works_on_items(self) -> bool:
         "Whether a user's code wants to see single rows. `ToTensor`, which every `DataBlock` adds, does not."
         tfms = [tfm for tfm in (*self.after_item.fs, *self.before_batch.fs) if type(tfm) is not ToTensor]
@@ -162,7 +164,7 @@ class LazyLMDataLoader(LazyLoader, LMDataLoader):
     def _remake(self, batch: tuple) -> Any:
         return self.do_batch([self.after_item(item) for item in zip(*batch, strict=True)])
 
-
+# %% ../../../nbs/api/text/rnn/language_model.ipynb #b218bfd0
 class _Documents:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -63,9 +63,9 @@ _NO_INFIX = re.compile(r"[\w\s()\[\]`'\"]*", re.ASCII)
 _RUNS = re.compile(r"((?<=\S) )?+(\s+|\S+)")  # the one space after a word is no token
 _Tokens = tuple[str, ...]
 
-
-class SpacySplitter:
-    "Splits texts exactly as the tokenizer of `nlp` does."
+# %% ../../../nbs/api/text/tokenizers/fast_spacy.ipynb #d128c517
+class _RunSplitter:
+    "Splits one run by the prefixes, suffixes, infixes and special cases of `nlp`."
 
     def __init__(self, nlp: "Language") -> None:
         from spacy.attrs import ORTH, intify_attrs
@@ -78,6 +78,65 @@ class SpacySplitter:
         rules = tokenizer.rules.items()
         self.specials = {text: tuple(intify_attrs(token)[ORTH] for token in case) for text, case in rules}
         self.longest_special = max(map(len, self.specials), default=0)
+
+    def _split_run(self, run: str, specials: dict[str, _Tokens]) -> _Tokens:
+        def is_special(start: int, stop: int) -> bool:
+            return stop - start <= self.longest_special and run[start:stop] in specials
+
+        prefixes, suffixes = [], []
+        start, stop = 0, len(run)
+        token_match = self.tokenizer.token_match
+        while start < stop and not is_special(start, stop) and not (token_match and token_match(run[start:stop])):
+            n_prefix = self._prefix(run, start, stop)
+            n_suffix = self._suffix(run, start + n_prefix, stop)
+            if n_prefix and is_special(start + n_prefix, stop):
+                n_suffix = 0
+            elif n_suffix and is_special(start, stop - n_suffix):
+                n_prefix = 0
+            elif not n_prefix and not n_suffix:
+                break
+            prefixes.append(run[start : start + n_prefix])
+            suffixes.append(run[stop - n_suffix : stop])
+            start += n_prefix
+            stop -= n_suffix
+        middle = specials.get(run[start:stop]) or self._split_infixes(run[start:stop])
+        return tuple(filter(None, [*prefixes, *middle, *reversed(suffixes)]))
+
+    def _prefix(self, run: str, start: int, stop: int) -> int:
+        "The length of the prefix of `run[start:stop]`."
+        if self.is_english and (known := _PREFIX_LENGTHS.get(run[start])) is not None:
+            return known
+        width = self.window
+        while (length := self.tokenizer.find_prefix(run[start : min(start + width, stop)])) >= width // 2:
+            width *= 2  # a row of dots may go on
+        return length
+
+    def _suffix(self, run: str, start: int, stop: int) -> int:
+        "The length of the suffix of `run[start:stop]`."
+        if self.is_english and start < stop:
+            end = run[max(start, stop - 5) : stop]
+            if (known := _SUFFIX_LENGTHS.get(end[-1], _SUFFIX_LENGTHS.get(end[-2:]))) is not None:
+                return known
+            if _ENDS_IN_LETTERS.fullmatch(end):
+                return 0
+        width = self.window
+        while (length := self.tokenizer.find_suffix(run[max(start, stop - width) : stop])) >= width // 2:
+            width *= 2
+        return length
+
+    def _split_infixes(self, text: str) -> list[str]:
+        infixes = None if self.is_english and _NO_INFIX.fullmatch(text) else self.tokenizer.find_infix(text)
+        if not infixes or any(match and match(text) for match in (self.tokenizer.token_match, self.url_match)):
+            return [text]
+        cuts = [0, *(cut for infix in infixes if infix.start() for cut in infix.span()), len(text)]
+        return [text[start:stop] for start, stop in pairwise(cuts)]
+
+# %% ../../../nbs/api/text/tokenizers/fast_spacy.ipynb #ef4c3ae6
+class SpacySplitter(_RunSplitter):
+    "Splits texts exactly as the tokenizer of `nlp` does."
+
+    def __init__(self, nlp: "Language") -> None:
+        super().__init__(nlp)
         self.known_runs: dict[str, _Tokens] = {}
         self.broken: set[_Tokens] = set()  # What the first pass makes of special cases inside other runs
         for text in filter(self._may_break, self.specials):
@@ -139,55 +198,3 @@ class SpacySplitter:
         if len(run) <= _WINDOW:
             self.known_runs[run] = tokens
         return tokens
-
-    def _split_run(self, run: str, specials: dict[str, _Tokens]) -> _Tokens:
-        def is_special(start: int, stop: int) -> bool:
-            return stop - start <= self.longest_special and run[start:stop] in specials
-
-        prefixes, suffixes = [], []
-        start, stop = 0, len(run)
-        token_match = self.tokenizer.token_match
-        while start < stop and not is_special(start, stop) and not (token_match and token_match(run[start:stop])):
-            n_prefix = self._prefix(run, start, stop)
-            n_suffix = self._suffix(run, start + n_prefix, stop)
-            if n_prefix and is_special(start + n_prefix, stop):
-                n_suffix = 0
-            elif n_suffix and is_special(start, stop - n_suffix):
-                n_prefix = 0
-            elif not n_prefix and not n_suffix:
-                break
-            prefixes.append(run[start : start + n_prefix])
-            suffixes.append(run[stop - n_suffix : stop])
-            start += n_prefix
-            stop -= n_suffix
-        middle = specials.get(run[start:stop]) or self._split_infixes(run[start:stop])
-        return tuple(filter(None, [*prefixes, *middle, *reversed(suffixes)]))
-
-    def _prefix(self, run: str, start: int, stop: int) -> int:
-        "The length of the prefix of `run[start:stop]`."
-        if self.is_english and (known := _PREFIX_LENGTHS.get(run[start])) is not None:
-            return known
-        width = self.window
-        while (length := self.tokenizer.find_prefix(run[start : min(start + width, stop)])) >= width // 2:
-            width *= 2  # a row of dots may go on
-        return length
-
-    def _suffix(self, run: str, start: int, stop: int) -> int:
-        "The length of the suffix of `run[start:stop]`."
-        if self.is_english and start < stop:
-            end = run[max(start, stop - 5) : stop]
-            if (known := _SUFFIX_LENGTHS.get(end[-1], _SUFFIX_LENGTHS.get(end[-2:]))) is not None:
-                return known
-            if _ENDS_IN_LETTERS.fullmatch(end):
-                return 0
-        width = self.window
-        while (length := self.tokenizer.find_suffix(run[max(start, stop - width) : stop])) >= width // 2:
-            width *= 2
-        return length
-
-    def _split_infixes(self, text: str) -> list[str]:
-        infixes = None if self.is_english and _NO_INFIX.fullmatch(text) else self.tokenizer.find_infix(text)
-        if not infixes or any(match and match(text) for match in (self.tokenizer.token_match, self.url_match)):
-            return [text]
-        cuts = [0, *(cut for infix in infixes if infix.start() for cut in infix.span()), len(text)]
-        return [text[start:stop] for start, stop in pairwise(cuts)]

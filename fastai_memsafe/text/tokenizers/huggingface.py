@@ -38,7 +38,7 @@ _SETTINGS = [
 _NO_MAX_LENGTH = 10**20  # transformers writes a larger number for "unknown"
 Settings = dict[str, Any]
 
-
+# %% ../../../nbs/api/text/tokenizers/huggingface.ipynb #b6232ba4
 class HuggingFaceTokenizer(Tokenizer):
     "A `tokenizers.Tokenizer` as a fastai transform."
 

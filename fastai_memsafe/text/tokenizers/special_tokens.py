@@ -9,8 +9,6 @@ __all__ = ['SpecialTokens']
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from .backends import added_ids
 from .huggingface import HuggingFaceTokenizer
 
@@ -65,13 +63,3 @@ class SpecialTokens:
     def n_added(self) -> int:
         "The tokens that the tokenizer adds to each text."
         return len(self.before) + len(self.after)
-
-    def row(self, ids: np.ndarray, max_len: int) -> np.ndarray:
-        "What the tokenizer makes of a text with these `ids` when it truncates to `max_len`."
-        if tuple(ids[: len(self.before)]) == self.before:  # ready-made ids may lack them
-            ids = ids[len(self.before) :]
-        if self.after and tuple(ids[-len(self.after) :]) == self.after:
-            ids = ids[: -len(self.after)]
-        room = max_len - self.n_added
-        kept = ids[-room:] if self.truncates_left else ids[:room]
-        return np.concatenate([np.array(self.before, np.int64), kept, np.array(self.after, np.int64)])
