@@ -11,6 +11,7 @@ __all__ = ['TokenStore', 'compute_lens', 'LazyLMDataLoader', 'LazyTextDataLoader
 # %% ../nbs/api/all.ipynb #1fd0773b
 from . import pickled  # noqa: F401
 from .checkpoints.callback import Checkpoints
+from .memory import find_bottleneck  # noqa: F401
 from .memory.epoch_end import MemoryBudgetError
 from .memory.guard import MemoryGuard
 from .memory.packing import pack_items
