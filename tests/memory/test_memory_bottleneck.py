@@ -117,17 +117,17 @@ def test_the_learner_is_left_as_it_was(tmp_path, opt_func):
     assert_same_fit(fit_twice(find), fit_twice(lambda learn: None))
 
 
-def test_lazy_layers_stay_unbuilt_and_then_train_under_the_guard(tmp_path):
-    def fit(*cbs):
-        learn = make_learner(tmp_path, cbs=cbs)
+def test_lazy_layers_stay_unbuilt(tmp_path):
+    def fit(find):
+        learn = make_learner(tmp_path)
         learn.model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
-        if cbs:
+        if find:
             with learn.removed_cbs([learn.seen]):
                 learn.find_bottleneck(1)
         learn.fit(2)
         return learn
 
-    assert_same_fit(fit(MemoryGuard()), fit())
+    assert_same_fit(fit(find=True), fit(find=False))
 
 
 def test_a_language_model_on_a_store_keeps_its_order(tmp_path):

@@ -17,6 +17,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch.nn.parameter import is_lazy
 
+from ...base.learners import optimizer_state
 from ...base.sizes import MB, format_size
 from ..explain.history import Finding
 from .census import SMALLEST, Census, Holder, Roots
@@ -37,7 +38,7 @@ def roots_of(learn: Learner, *ignored: object) -> Roots:
 
 # %% ../../../nbs/api/memory/leaks/suspects.ipynb #ccfb794f
 def _weights(learn: Learner) -> list[torch.Tensor]:
-    states = getattr(learn.opt, "state", {})
+    states = optimizer_state(learn)
     found = (
         value for p in learn.model.parameters() for value in (p, p.grad, *(states[p].values() if p in states else ()))
     )

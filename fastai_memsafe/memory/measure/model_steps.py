@@ -18,6 +18,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from ...base.internals import plain_tensors, saved_tensors
+from ...base.learners import attributes_restored, optimizer_state
 from ...base.nests import leaves
 from ...loading.steps import StepTime, size_of, wait_for
 from .processes import make_probe
@@ -38,7 +39,7 @@ class ModelTimer(Callback):
         self._steps = {name: StepTime(name, "model") for name in ("forward", "loss", "backward", "optimizer")}
         self._since = time.perf_counter()
         self.learn.one_batch(number, data)
-        self._lap("optimizer", lambda: size_of([list(state.values()) for state in self.learn.opt.state.values()]))
+        self._lap("optimizer", lambda: size_of(list(optimizer_state(self.learn).values())))
         return list(self._steps.values())
 
     def after_pred(self) -> None:
@@ -79,19 +80,20 @@ def _storages(values: list) -> set[tuple[int, int]]:
 @contextmanager
 def training_undone(learn: Learner) -> Iterator[None]:
     "A context after which the model, its gradients and the optimizer are as they were."
-    model, opt = learn.model, learn.opt
-    states = {p: dict(state) for p, state in opt.state.items()}
+    model, opt, live = learn.model, learn.opt, optimizer_state(learn)
+    states = {p: dict(state) for p, state in live.items()}
     hypers = [dict(group) for group in opt.hypers]
     buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
     grads = {p: p.grad for p in model.parameters()}
-    held = [*model.parameters(), *model.buffers(), *leaves(list(states.values()))]
+    held = [*model.parameters(), *model.buffers(), *leaves([*states.values(), vars(opt).get("slow_weights")])]
     tensors = [value for value in held if isinstance(value, torch.Tensor)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         file = Path(folder, "state.pt")
         torch.save([tensor.detach().as_subclass(torch.Tensor) for tensor in tensors], file)
         try:
             model.zero_grad(set_to_none=True)
-            yield
+            with attributes_restored(opt):
+                yield
         finally:
             for now, before in zip(tensors, torch.load(file, "cpu", mmap=True, weights_only=True), strict=True):
                 if now.layout != torch.strided or not torch.equal(now.cpu(), before):  # some cannot be written to
@@ -100,8 +102,8 @@ def training_undone(learn: Learner) -> Iterator[None]:
                 setattr(module, name, buffer)
             for p, grad in grads.items():
                 p.grad = grad
-            opt.state.clear()
-            opt.state.update(states)
+            live.clear()
+            live.update(states)
             for name in hypers[0]:
                 if any(now[name] is not before[name] for now, before in zip(opt.hypers, hypers, strict=True)):
                     opt.set_hyper(name, [group[name] for group in hypers])
