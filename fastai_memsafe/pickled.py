@@ -21,7 +21,7 @@ from .preds.outputs.load import Entries, Ragged, SavedPreds, Written, load_preds
 from .preds.outputs.to_tensors import TopK, _Dict, _Tuple
 from .preds.reducers import ConfusionCounts, Fold, TopLosses
 from .sampling.mixing import Weighted
-from .sampling.selections import Chained, Everything, Listed, Periodic, RandomPart
+from .sampling.selections import Chained, Everything, Listed, Periodic, RandomPart, Without
 from .sampling.shuffle import Permutation
 from .sampling.stream import Stream
 from .store.shards import ShardReader
@@ -61,7 +61,7 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(ConfusionCounts, Fold, ReduceMetrics, StreamedInterpretation, TopK, TopLosses, TorchMetric),
     **_by_name(Entries, Ragged, SavedPreds, Written, _Dict, _Tuple, load_preds),
     **_by_name(ArrayReader, JoinedStore, Origin, ShardReader, TokenStore),
-    **_by_name(Chained, Everything, Listed, Periodic, Permutation, RandomPart, Stream, Weighted),
+    **_by_name(Chained, Everything, Listed, Periodic, Permutation, RandomPart, Stream, Weighted, Without),
     **_by_name(Coder, HuggingFaceTokenizer, SpecialTokens, no_tokenizer),
     **_by_name(DatasetCorpus, Framing, Origins, StoreCorpus, StoredDataset, SweptCorpus, Task, TextDataset),
     **_by_name(Labels, Targets),

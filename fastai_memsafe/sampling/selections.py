@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from ..base.arrays import BLOCK, ArrayReader, blocks
-from ..identity.digest import digest
+from ..identity.hashing import digest
 from .shuffle import Permutation
 
 # %% ../../nbs/api/sampling/selections.ipynb #763acf91

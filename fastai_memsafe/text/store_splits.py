@@ -7,9 +7,9 @@ __all__ = ['check_valid_pct', 'random_split', 'folder_split', 'splitter_split', 
 
 # %% ../../nbs/api/text/store_splits.ipynb #a7cf4139
 import math
-import random
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from fastai.torch_core import num_distrib
 from fastcore.foundation import mask2idxs
 
+from ..base.generators import seeded
 from ..sampling.mixing import Weighted
 from ..sampling.selections import Chained, Listed, Selection
 from ..sampling.splits import Split, split_at_random
@@ -56,23 +57,10 @@ def folder_split(store: TokenStore, train: str, valid: str) -> Split:
     return Listed(train_docs), Listed(valid_docs)
 
 # %% ../../nbs/api/text/store_splits.ipynb #4a6515a4
-def _call_alike(splitter: Callable, items: Any, seed: int) -> Any:
-    "Call `splitter` with the same random numbers on every rank, and leave each rank's own as they were."
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            return splitter(items)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def splitter_split(store: TokenStore, splitter: Callable, items: Any, docs: np.ndarray | None = None) -> Split:
     "What `splitter` makes of `items`. They stand for the documents `docs`, by default all in order."
-    parts = _call_alike(splitter, items, _shared_seed(store)) if num_distrib() > 1 else splitter(items)
+    with seeded(_shared_seed(store)) if num_distrib() > 1 else nullcontext():  # the same numbers on every rank
+        parts = splitter(items)
     if len(parts) != 2:
         raise ValueError(f"The splitter gave {len(parts)} sets. It must give two: for training and for validation.")
     docs = np.arange(len(items)) if docs is None else docs
