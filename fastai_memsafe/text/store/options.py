@@ -8,12 +8,11 @@ __all__ = ['StoreOptions']
 # %% ../../../nbs/api/text/store/options.ipynb #e569a2da
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
-from ...base.sizes import parse_size
-from ...sources.decoding import MAX_DOC_SIZE, TextReader
 from ...sources.kinds import Source
+from ...sources.reading_options import DecodingOptions
 from .build import encoder_to_build_with, obtain_tokens
 from .request import TokenRequest
 from .token_store import TokenStore
@@ -21,7 +20,7 @@ from ..tokenizers.encoders import Encoder
 
 # %% ../../../nbs/api/text/store/options.ipynb #57cafa8c
 @dataclass(kw_only=True)
-class StoreOptions:
+class StoreOptions(DecodingOptions):
     "Where a store goes, and how its source is read and counted."
 
     store: str | os.PathLike | None = None  # The store's folder; by default one in fastai's data folder
@@ -32,17 +31,6 @@ class StoreOptions:
     max_vocab: int = 60000  # The size limit of a counted vocabulary
     n_workers: int | None = None  # Processes that tokenize; by default one a CPU
     executor: Any = None  # A Dask client or a `concurrent.futures.Executor`, whose workers read and tokenize instead
-    encoding: str | None = None  # For files without a byte-order mark; by default UTF-8
-    errors: str = "strict"  # Or 'replace' or 'ignore' bad bytes, or 'skip' undecodable documents and broken rows
-    max_doc_size: int | str = MAX_DOC_SIZE  # The most characters in one document
-
-    @classmethod
-    def take_from(cls, kwargs: dict[str, Any]) -> Self:
-        "Remove the store options from `kwargs` and return them."
-        return cls(**{field.name: kwargs.pop(field.name) for field in fields(cls) if field.name in kwargs})
-
-    def reader(self) -> TextReader:
-        return TextReader(self.encoding, self.errors, parse_size(self.max_doc_size))
 
     def open(self, source: Source, tok: Any, vocab: Any) -> tuple[TokenStore, Encoder]:
         "The store of `source`, built if need be, and its encoder."
