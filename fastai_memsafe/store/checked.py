@@ -7,6 +7,7 @@ __all__ = ['CheckedNote']
 
 # %% ../../nbs/api/store/checked.ipynb #a320f0a0
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,12 +37,14 @@ class CheckedNote:
                 return
 
     def _read(self) -> dict[str, Any]:
-        known: dict[str, Any] = {}
+        notes = []
         for path in self._places():
             with suppress(OSError, ValueError):
                 if isinstance(note := read_json(path), dict) and note.get("id") == self.store_id:
-                    known |= note
-        return known
+                    notes.append((path.stat().st_ctime_ns, note))
+        return max(notes, key=lambda dated: dated[0])[1] if notes else {}
 
-    def _places(self) -> list[Path]:
-        return [self.folder / ".memsafe-checked", fastai_path("data") / "memsafe-checked" / digest(self.folder)]
+    def _places(self) -> Iterator[Path]:
+        yield self.folder / ".memsafe-checked"
+        with suppress(OSError):  # fastai makes its folder, and a home may be read-only
+            yield fastai_path("data") / "memsafe-checked" / digest(self.folder)

@@ -81,7 +81,8 @@ class ColumnFiles:
 
     def shards(self, name: str) -> list[Shard]:
         "The shards of a column, without its tail; none if it is one `.npy` file."
-        return [Shard(*entry.values()) for entry in self.manifest.get("shards", ())] if name == self.sharded else []
+        entries = self.manifest.get("shards", ()) if name == self.sharded else ()
+        return [Shard.from_entry(entry, name) for entry in entries]
 
     def _file(self, name: str) -> str:
         return f"{'' if name == self.sharded else self.manifest.get('index', '')}{name}.npy"

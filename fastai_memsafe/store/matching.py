@@ -67,7 +67,7 @@ class Bits:
             windows &= windows >> shift
         return 8 * np.flatnonzero(windows & 0xFF) + 7
 
-
+# %% ../../nbs/api/store/matching.ipynb #de9d9a6c
 def _ranks(*keys: np.ndarray) -> np.ndarray:
     "For each row, how many earlier rows have the same `keys`."
     order = np.lexsort(keys)
@@ -101,12 +101,14 @@ class Match:
     def __post_init__(self) -> None:
         self.is_stored = Bits(int(self.file_sizes.sum()))  # The source's rows that are not new
         self.is_in_source = Bits(self.n_stored)  # The store's rows that the source has as they are
+        self.n_found = np.zeros(len(self.file_sizes), np.int64)  # For each file, how many of its rows are not new
         self.pairs: Counter[tuple[int, int]] = Counter()  # How many rows of a whole group were found in a file
         self.n_equal = np.zeros(len(self.group_sizes), np.int64)  # For each group, how many those are
         self._n_alike = np.zeros(len(self.group_sizes), np.int64)  # Of other groups: rows whose content is left over
         self._n_known = np.zeros(len(self.file_sizes), np.int64)
         self._alike_once = Bits(self.n_stored)
         self._n_alike_once = self._n_new = 0
+        self._file_ends = self.file_sizes.cumsum()
 
     def run(self, stored: Iterable[np.ndarray], source: Iterable[np.ndarray], scratch: Path) -> None:
         "Compare blocks of `ROW`. `stored` is read after `source`, and may leave out rows that cannot match."
@@ -122,10 +124,15 @@ class Match:
                 left_over = self._pair(old[self.is_whole[old["group"]]], theirs[bucket])
                 self._look_for_likeness(old, left_over)
 
+    def stored_bits(self, file: int) -> bytes:
+        "A bit for each row of a file, which is set if the row is not new; none if all are."
+        end = int(self._file_ends[file])
+        return self.is_stored.packed(end - int(self.file_sizes[file]), end) if self.n_found[file] else b""
+
     def likely_changed(self) -> tuple[np.ndarray, np.ndarray]:
         "The evidence that the source has stored rows in another form: a flag for each group, and some of their rows."
         is_most = (self._n_alike == self.group_sizes) | (self._n_alike > np.maximum(self.group_sizes / 2, 1))
-        if self._n_alike_once > max(self._n_new / 2, 7):  # most of the source is a sample of the store
+        if self._n_alike_once > max(self._n_new / 5, 7):
             is_most |= self._n_alike > 0
         return is_most & ~self.is_whole, self._alike_once.runs_of_eight()
 
@@ -143,6 +150,7 @@ class Match:
         is_old = ranks < _counts(_keys(new), _keys(old))
         partners = old[(_keys(old).searchsorted(_keys(new)) + ranks)[is_old]]
         self.is_stored.add(new["number"][is_old])
+        np.add.at(self.n_found, new["group"][is_old], 1)
         codes, counts = np.unique(partners["group"] * len(self.file_sizes) + new["group"][is_old], return_counts=True)
         for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
             self.pairs[divmod(code, len(self.file_sizes))] += count

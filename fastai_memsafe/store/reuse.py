@@ -23,7 +23,7 @@ from ..base.files import in_ram
 from ..base.folders import ResultFolder
 from ..base.parallel import check_main_guard
 from .cache import cache_root, has_grown, mention_stale_stores
-from .finished import OVERWRITE, Store, json_digest
+from .finished import OVERWRITE, ReplacedStore, Store, json_digest
 
 # %% ../../nbs/api/store/reuse.ipynb #92a43b8e
 class Cause(Enum):
@@ -76,6 +76,9 @@ class Build(ABC, Generic[_Store]):
         raise NotImplementedError
 
 # %% ../../nbs/api/store/reuse.ipynb #f2329a3d
+_BEING_REPLACED = (FileNotFoundError, ReplacedStore)  # What a reader without the lock may meet; it then asks with it
+
+
 def obtain_store(
     build: Build[_Store], path: str | os.PathLike | None, overwrite: bool = False, append: bool = False
 ) -> _Store:
@@ -86,7 +89,10 @@ def obtain_store(
         raise ValueError(_append_needs_folder(build))
     request = _Request(build, is_cached=path is None, overwrite=overwrite, append=append)
     folder = build.store_class.folder_at(request.folder_in_cache() if path is None else path)
-    if (store := request.serving_store(folder)) is None:
+    store = None
+    with suppress(*_BEING_REPLACED):
+        store = request.serving_store(folder)
+    if store is None:
         _refuse_foreign_files(folder)
         check_main_guard()
         with folder.locked():
@@ -112,7 +118,9 @@ class _Request(Generic[_Store]):
         finished = [folder for folder in folders if _manifest(folder)]
         serving = (folder for folder in finished if isinstance(self._judge(folder), Store))
         begun = (folder for folder in folders if folder not in finished and self.build.can_resume(folder))
-        found = next(serving, None) or (None if own.exists() else next(begun, None))
+        found = None
+        with suppress(*_BEING_REPLACED):
+            found = next(serving, None) or (None if own.exists() else next(begun, None))
         return found.path if found else own
 
     def serving_store(self, folder: ResultFolder) -> _Store | None:

@@ -12,7 +12,6 @@ import os
 import secrets
 import struct
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -20,11 +19,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from ..base.files import commit
 
 # %% ../../nbs/api/store/segments.ipynb #8a63b139
-_FOOTER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<QQ")
 NamedArrays = Iterable[tuple[str, np.ndarray]]  # A name may come several times
 
 
@@ -63,13 +63,13 @@ class Segment:
         end = max(file.seek(0, os.SEEK_END) - _FOOTER.size, 0)
         file.seek(end)
         start, checksum = _FOOTER.unpack(file.read().ljust(_FOOTER.size))
-        if start >= end or start == checksum == 0:
+        if start >= end:
             raise self._damaged()
         return json.loads(self._checked(file, start, end - start, checksum))
 
     def _checked(self, file: BinaryIO, start: int, size: int, checksum: int) -> bytes:
         file.seek(start)
-        if zlib.crc32(data := file.read(size)) != checksum:
+        if xxh3_64_intdigest(data := file.read(size)) != checksum:
             raise self._damaged()
         return data
 
@@ -150,7 +150,7 @@ class SegmentWriter:
         ending = [self._put(name, array) for name, array in self.ending(len(chunks))]
         arrays = [*chain.from_iterable(entries for _, entries in chunks), *ending]
         contents = json.dumps({"arrays": arrays, "report": report}).encode()
-        self._file.write(contents + _FOOTER.pack(self._file.tell(), zlib.crc32(contents)))
+        self._file.write(contents + _FOOTER.pack(self._file.tell(), xxh3_64_intdigest(contents)))
         self._file.close()
         last = "" if report is None else "-last"
         commit(self._draft, self.folder / f"{self._start}-{stop}-{self._draft.stem}{last}.segment")
@@ -176,4 +176,4 @@ class SegmentWriter:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         start = self._file.tell()
         self._file.write(data)
-        return [name, array.dtype.str, array.shape, start, len(data), zlib.crc32(data)]
+        return [name, array.dtype.str, array.shape, start, len(data), xxh3_64_intdigest(data)]

@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,6 +31,14 @@ class Shard(NamedTuple):
     start: int  # In the file, in bytes
     n_values: int
     sha256: str = ""  # Of the bytes that hold these values, unless another checksum covers them
+
+    @classmethod
+    def from_entry(cls, entry: dict[str, Any], column: str) -> Self:
+        return cls(entry["file"], entry["start"], entry[f"n_{column}"], entry["sha256"])
+
+    def entry(self, column: str) -> dict[str, Any]:
+        "The shard as a manifest lists it."
+        return {"file": self.file, "start": self.start, f"n_{column}": self.n_values, "sha256": self.sha256}
 
 
 def byte_blocks(path: Path, start: int = 0, size: int | None = None) -> Iterator[bytes]:

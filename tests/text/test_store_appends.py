@@ -93,6 +93,12 @@ def test_a_table_with_only_some_old_rows_is_refused(numbers):
         append(table(numbers))
 
 
+def test_a_table_whose_texts_were_mostly_edited_is_refused():
+    append(table(range(90)))
+    with pytest.raises(ValueError, match="60 of those"):
+        append(table([n + 1000 * (n % 3) for n in range(90)]))
+
+
 def test_a_row_that_changes_its_side_is_refused():
     df = table(range(20)).assign(held=[True, True, False, False] * 5)
     append(df, valid_col="held")

@@ -25,9 +25,10 @@ from ...migrations.token_stores import hashes_of_tokens
 from ...sources.documents import Document
 from ...store.column_files import ColumnFiles, ColumnWriter
 from ...store.segments import Segment, segments_in
+from .collecting import collect
 from .document_index import IndexWriter, extra_names
 from .request import TokenRequest
-from .source_pass import WHOLE, SourcePass, can_reread, first_documents
+from .source_pass import WHOLE, SourcePass, can_reread, first_documents, write_segments
 from .stored_tokens import StoredTokens
 from .token_segments import content_hashes, to_json, tokens_in, word_counts
 from .tokenizing import PartReader, take
@@ -153,9 +154,9 @@ def scan(reading: SourcePass, store: StoredTokens, folder: Path, with_texts: boo
     by_tokens = with_texts and not store.has("hashes")
     reading = replace(reading, with_tokens=by_tokens)
     with warnings.catch_warnings(action="ignore"), ColumnWriter(folder) as columns:  # a build gives the warnings
-        reading.run(folder)
+        write_segments(reading, folder)
         index = IndexWriter(columns, with_hashes=not by_tokens)
-        segments = reading.collect(folder, index).segments
+        segments = collect(reading, folder, index).segments
         numbers = dict(zip(store.vocab, count())) if by_tokens else {}
         for segment in segments if by_tokens else ():
             columns.append("tokens", [], store.tokens.dtype)

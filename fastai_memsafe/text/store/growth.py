@@ -57,7 +57,7 @@ def _tags(columns: ColumnFiles, docs: np.ndarray, extras: list[str], by_folder: 
         tags ^= np.isin(docs, valid.read(*bounds)) * number_for("valid")
     return tags
 
-
+# %% ../../../nbs/api/text/store/growth.ipynb #0923a21f
 def check_columns(store: StoredTokens, new: dict[str, bool]) -> None:
     "Raise unless the new documents have exactly those of these columns that the stored ones have."
     for column, is_there in new.items():
@@ -80,6 +80,7 @@ class _Unaccounted:
     "The runs of `store` that belong to none of the files whose keys are `unchanged`."
 
     def __init__(self, store: StoredTokens, table: FileTable, unchanged: list[int]) -> None:
+        self.store = store
         keys, _, firsts, counts = np.vstack([np.array([0, 0, -1, 0]), table.runs()]).T  # the first row is before all
         bounds = np.unique(
             np.concatenate([[0], firsts[1:], (firsts + counts)[1:], store.generations, file_starts(store)])
@@ -102,125 +103,118 @@ class _Unaccounted:
         for start, stop in zip(starts[np.append(True, is_apart)], stops[np.append(is_apart, True)], strict=True):
             yield from (start + block for block in blocks(stop - start))
 
-# %% ../../../nbs/api/text/store/growth.ipynb #0ceda641
+# %% ../../../nbs/api/text/store/growth.ipynb #7baf7747
+def _match(runs: _Unaccounted, found: ColumnFiles, sizes: np.ndarray, by_folder: bool) -> Match:
+    "Match the documents of `runs` with those that a scan `found` in files of these `sizes`."
+    extras = extra_names(found)
+    # Most stored documents are not in the source, and a table of the hashes' last bits passes over them quickly.
+    may_match = np.zeros(2 ** min(int(sizes.sum()).bit_length() + 8, 24), bool)
+
+    def rows(columns: ColumnFiles, docs: np.ndarray, hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return np.rec.fromarrays([hashes, _tags(columns, docs, extras, by_folder), docs, groups], ROW)
+
+    def of_source() -> Iterator[np.ndarray]:
+        ends = sizes.cumsum()
+        for docs in blocks(found.manifest["n_docs"]):
+            hashes = hashes_in(found, docs[0], docs[-1] + 1)
+            may_match[hashes & len(may_match) - 1] = True
+            yield rows(found, docs, hashes, ends.searchsorted(docs, side="right"))
+
+    def of_store() -> Iterator[np.ndarray]:
+        for docs in runs.blocks():
+            hashes = hashes_in(runs.store, docs[0], docs[-1] + 1)
+            if (kept := may_match[hashes & len(may_match) - 1]).any():
+                yield rows(runs.store, docs[kept], hashes[kept], runs.group_of(docs[kept]))
+
+    match = Match(runs.group_sizes, sizes, len(runs.store))
+    match.run(of_store(), of_source(), found.path)
+    return match
+
+# %% ../../../nbs/api/text/store/growth.ipynb #b94a2b1a
 class ChangedRows(ValueError):
     "A source has changed or dropped rows that a store has."
 
 
+def _refuse_changes(runs: _Unaccounted, match: Match, keys: list[int]) -> None:
+    "Raise if the source, whose changed files have these `keys`, has only a part of some group."
+    is_at_fault, docs = match.likely_changed()
+    is_at_fault[runs.group_of(docs)] = True
+    is_at_fault |= np.isin(runs.group_keys, np.array(keys, np.int64)) & ~match.is_whole
+    if not is_at_fault.any():
+        return
+    missing = (doc for docs in runs.blocks(is_at_fault[runs.groups]) for doc in docs[~match.is_in_source.has(docs)])
+    named = "; ".join(str(runs.store.origin(doc)) for doc in islice(missing, 5))
+    n_rows = int((match.group_sizes - match.n_equal)[is_at_fault].sum())
+    raise ChangedRows(
+        Message(
+            f"The source has rows that are in {runs.store.path}, but {n_rows:,} of those that were stored with "
+            f"them have been changed, relabelled or removed: {named}{' and more' * (n_rows > 5)}. (Of equal "
+            "rows, the last are named.) Appending only adds. "
+            "Give all the old rows as they were, or only new rows in a new file or table; or pass ",
+            OVERWRITE,
+            " instead, to keep just what the source has now.",
+        )
+    )
+
+# %% ../../../nbs/api/text/store/growth.ipynb #9a681c04
+def _new_entries(runs: _Unaccounted, match: Match, files: list[SourceFile]) -> list[list[int]]:
+    owners = np.full(len(match.group_sizes), -1)
+    for group, file in sorted(match.pairs, key=match.pairs.__getitem__):
+        owners[group] = file  # in the end, the file with most of its rows
+    n_owned = np.bincount(owners[owners >= 0], match.group_sizes[owners >= 0], len(files))
+    stamped, entries = list(map(file_entry, files)), []
+    for start, stop, group in zip(runs.starts, runs.stops, runs.groups, strict=True):
+        if owners[group] >= 0 and (key := stamped[owners[group]][0]) != runs.group_keys[group]:
+            entries.append([key, 0, start, stop - start])
+    for file in np.flatnonzero(match.n_found).tolist():
+        # A file that shares a group with another must be compared every time, so it gets no stamp.
+        entries.append(stamped[file] if match.n_found[file] == n_owned[file] else [stamped[file][0], 0, 0, 0])
+    return entries
+
+# %% ../../../nbs/api/text/store/growth.ipynb #40e06cd3
 class Growth:
     "What `request`'s source adds to `store`. The folder `scratch` is made if it is needed, and removed again."
 
     def __init__(self, request: TokenRequest, store: StoredTokens, scratch: Path) -> None:
         self.request, self.store = request, store
-        self.table = FileTable.of(store)
         self.files: list[tuple[SourceFile, bytes]] = []  # With new documents, and the bits of their stored ones
         self.stored = b""  # The same bits for a table in memory
-        self.entries: list[list[int]] = []  # For the table of files, so that a file is compared only once
-        unchanged = []
+        self.entries: list[list[int]] = []  # For the table of files
+        table, unchanged = FileTable.of(store), []
         for file in request.source.list_files():
             key, stamp, *_ = file_entry(file)
-            if (known := self.table.find(key)) and (known[-1][1] == stamp or known[-1][1] == stamp_without_touch(file)):
+            if (known := table.find(key)) and (known[-1][1] == stamp or known[-1][1] == stamp_without_touch(file)):
                 unchanged.append(key)
             else:
                 self.files.append((file, b""))
+        runs = _Unaccounted(store, table, unchanged)
         self.has_documents = bool(self.files) or not request.has_files
-        self._open = _Unaccounted(store, self.table, unchanged)
-        self.covers_store = not len(self._open.groups)  # Whether the source has every stored document
+        self.covers_store = not len(runs.groups)  # Whether the source has every stored document
         if self.has_documents and not self.covers_store and not isinstance(request.source, TextSource):
-            self._compare(scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            try:
+                self._leave_out_stored(runs, scan(self.reading(), store, scratch))
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
 
     def reading(self) -> SourcePass:
         return SourcePass(self.request, files=self.files if self.request.has_files else None, stored=self.stored)
 
-    def _compare(self, scratch: Path) -> None:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        try:
-            found = scan(self.reading(), self.store, scratch)
-            if found.manifest["n_docs"]:
-                check_columns(self.store, {name: found.has(name) for name in ("labels", "valid", "extra-name")})
-            runs = {key: (first, n) for key, _, first, n in FileTable.of(found).entries.tolist()}
-            keys = [file_entry(file)[0] for file, _ in self.files]
-            sizes = np.array([runs.get(key, (0, 0))[1] for key in keys] if keys else [found.manifest["n_docs"]])
-            match = self._match(found, sizes, scratch)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        self._refuse_changes(match, keys)
-        self.covers_store = bool(match.is_whole.all())
-        self._keep_new(match, sizes)
-
-    def _match(self, found: ColumnFiles, sizes: np.ndarray, scratch: Path) -> Match:
+    def _leave_out_stored(self, runs: _Unaccounted, found: ColumnFiles) -> None:
+        if found.manifest["n_docs"]:
+            check_columns(self.store, {name: found.has(name) for name in ("labels", "valid", "extra-name")})
+        files = [file for file, _ in self.files]
+        keys = [file_entry(file)[0] for file in files]
+        n_docs = {key: n for key, _, _, n in FileTable.of(found).entries.tolist()}
+        sizes = np.array([n_docs.get(key, 0) for key in keys] if files else [found.manifest["n_docs"]])
         by_folder = self.request.recipe.get("label_col") == self.store.recipe.get("label_col") == "folder"
-        extras = extra_names(found)
-        # Most stored documents are not in the source, and a table of the hashes' last bits passes over them quickly.
-        may_match = np.zeros(2 ** min(int(sizes.sum()).bit_length() + 8, 24), bool)
-
-        def rows(columns: ColumnFiles, docs: np.ndarray, hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
-            return np.rec.fromarrays([hashes, _tags(columns, docs, extras, by_folder), docs, groups], ROW)
-
-        def of_source() -> Iterator[np.ndarray]:
-            ends = sizes.cumsum()
-            for docs in blocks(found.manifest["n_docs"]):
-                hashes = hashes_in(found, docs[0], docs[-1] + 1)
-                may_match[hashes & len(may_match) - 1] = True
-                yield rows(found, docs, hashes, ends.searchsorted(docs, side="right"))
-
-        def of_store() -> Iterator[np.ndarray]:
-            for docs in self._open.blocks():
-                hashes = hashes_in(self.store, docs[0], docs[-1] + 1)
-                if (kept := may_match[hashes & len(may_match) - 1]).any():
-                    yield rows(self.store, docs[kept], hashes[kept], self._open.group_of(docs[kept]))
-
-        match = Match(self._open.group_sizes, sizes, len(self.store))
-        match.run(of_store(), of_source(), scratch)
-        return match
-
-    def _refuse_changes(self, match: Match, keys: list[int]) -> None:
-        is_at_fault, docs = match.likely_changed()
-        is_at_fault[self._open.group_of(docs)] = True
-        is_at_fault |= np.isin(self._open.group_keys, np.array(keys, np.int64)) & ~match.is_whole
-        if not is_at_fault.any():
-            return
-        missing = (
-            doc
-            for docs in self._open.blocks(is_at_fault[self._open.groups])
-            for doc in docs[~match.is_in_source.has(docs)]
-        )
-        named = "; ".join(str(self.store.origin(doc)) for doc in islice(missing, 5))
-        n_rows = int((match.group_sizes - match.n_equal)[is_at_fault].sum())
-        raise ChangedRows(
-            Message(
-                f"The source has rows that are in {self.store.path}, but {n_rows:,} of those that were stored with "
-                f"them have been changed, relabelled or removed: {named}{' and more' * (n_rows > 5)}. Appending only "
-                "adds. Give all the old rows as they were, or only new rows in a new file or table; or pass ",
-                OVERWRITE,
-                " instead, to keep just what the source has now.",
-            )
-        )
-
-    def _keep_new(self, match: Match, sizes: np.ndarray) -> None:
-        "Leave the documents that are stored out of the reading, and list their runs under the files that have them."
-        n_stored, n_owned = np.zeros((2, len(sizes)), np.int64)
-        owners = np.full(len(match.group_sizes), -1)
-        for (group, file), n_rows in sorted(match.pairs.items(), key=lambda pair: pair[1]):
-            n_stored[file] += n_rows
-            owners[group] = file  # in the end, the file with most of its rows
-        np.add.at(n_owned, owners[owners >= 0], match.group_sizes[owners >= 0])
-        ends = sizes.cumsum().tolist()
-        bits = [
-            match.is_stored.packed(end - size, end) if n else b""
-            for end, size, n in zip(ends, sizes, n_stored, strict=True)
-        ]
-        is_new = (n_stored < sizes) | (sizes == 0)
-        self.has_documents = bool(is_new.any())
-        if not self.files:
-            self.stored = bits[0]
-            return
-        stamps = [file_entry(file) for file, _ in self.files]
-        for start, stop, group in zip(self._open.starts, self._open.stops, self._open.groups, strict=True):
-            if owners[group] >= 0 and (key := stamps[owners[group]][0]) != self._open.group_keys[group]:
-                self.entries.append([key, 0, start, stop - start])
-        for number in np.flatnonzero(n_stored):
-            # A file that shares a group with another must be compared every time, so it gets no stamp.
-            self.entries.append(stamps[number] if n_stored[number] == n_owned[number] else [stamps[number][0], 0, 0, 0])
-        self.files = [(self.files[number][0], bits[number]) for number in np.flatnonzero(is_new)]
+        match = _match(runs, found, sizes, by_folder)
+        _refuse_changes(runs, match, keys)
+        with_new = np.flatnonzero((match.n_found < sizes) | (sizes == 0)).tolist()
+        self.covers_store, self.has_documents = bool(match.is_whole.all()), len(with_new) > 0
+        if files:
+            self.entries = _new_entries(runs, match, files)
+            self.files = [(files[number], match.stored_bits(number)) for number in with_new]
+        else:
+            self.stored = match.stored_bits(0)

@@ -119,22 +119,7 @@ class StoredTokens(Store):
         return list(map(convert, cells, self.label_types)) if self.label_types else cells
 
     def facts(self) -> dict[str, Any]:
-        manifest = self.manifest
-        return {
-            "source": manifest.get("source") or "not recorded",
-            "last appended": manifest.get("last_appended"),
-            "appends": len(self.generations) - 1,
-            "documents": f"{len(self):,}",
-            "tokens": f"{self.n_tokens:,} ({self.tokens.dtype})",
-            "vocabulary": f"{len(self.vocab):,}, padding id {self.pad_id}",
-            "tokenizer": (self.tokenizer_entry or {"kind": "none"})["kind"],
-            "route": manifest.get("route"),
-            "labels": "no" if self.labels is None else "yes",
-            "also keeps": ", ".join(self.extras),
-            "split": f"{len(self.split[0]):,} training, {len(self.split[1]):,} validation" if self.split else "none",
-            "left out": ", ".join(manifest.get("left_out", {}).get("files", ())),
-            **super().facts(),
-        }
+        return _facts(self) | super().facts()
 
     @staticmethod
     def settings_in(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -150,3 +135,21 @@ class StoredTokens(Store):
         if not -len(self) <= (i := operator.index(i)) < len(self):
             raise IndexError(f"There is no document {i} in a store of {len(self):,}.")
         return i % len(self)
+
+# %% ../../../nbs/api/text/store/stored_tokens.ipynb #96ec2d1f
+def _facts(store: StoredTokens) -> dict[str, Any]:
+    manifest = store.manifest
+    return {
+        "source": manifest.get("source") or "not recorded",
+        "last appended": manifest.get("last_appended"),
+        "appends": len(store.generations) - 1,
+        "documents": f"{len(store):,}",
+        "tokens": f"{store.n_tokens:,} ({store.tokens.dtype})",
+        "vocabulary": f"{len(store.vocab):,}, padding id {store.pad_id}",
+        "tokenizer": (store.tokenizer_entry or {"kind": "none"})["kind"],
+        "route": manifest.get("route"),
+        "labels": "no" if store.labels is None else "yes",
+        "also keeps": ", ".join(store.extras),
+        "split": f"{len(store.split[0]):,} training, {len(store.split[1]):,} validation" if store.split else "none",
+        "left out": ", ".join(manifest.get("left_out", {}).get("files", ())),
+    }

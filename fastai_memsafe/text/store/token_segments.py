@@ -10,7 +10,7 @@ import json
 import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, groupby, islice
+from itertools import chain, count, groupby, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -47,20 +47,21 @@ def first_outside(ids: np.ndarray, vocab_size: int) -> int | None:
 # %% ../../../nbs/api/text/store/token_segments.ipynb #42fbd398
 def _hash_of_ids(ids: np.ndarray) -> int:
     if len(ids) <= _BLOCK:
-        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(ids, "<i8").data)
+        return xxhash.xxh3_64_intdigest(np.asarray(ids, np.int64).tobytes())
     hasher = xxhash.xxh3_64()
     for block in _blocks(ids):
-        hasher.update(np.ascontiguousarray(block, "<i8").data)
+        hasher.update(np.asarray(block, np.int64).tobytes())
     return hasher.intdigest()
 
 
 def content_hashes(contents: Iterable[Any]) -> np.ndarray:
-    "An `int64` for each of `contents`, which are texts or arrays of ids."
-    of_bytes = xxhash.xxh3_64_intdigest
-    hashes = (
-        of_bytes(one.encode(errors="surrogatepass")) if isinstance(one, str) else _hash_of_ids(one) for one in contents
-    )
-    return np.fromiter(hashes, "<u8").view("<i8")
+    "An `int64` for each of `contents`, which are all texts or all arrays of ids."
+    contents = iter(contents)
+    first = list(islice(contents, 1))
+    if first and isinstance(first[0], str):
+        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, chain(first, contents)))
+        return np.fromiter(hashes, "<u8").view("<i8")
+    return np.fromiter(map(_hash_of_ids, chain(first, contents)), "<u8").view("<i8")
 
 # %% ../../../nbs/api/text/store/token_segments.ipynb #aacd9a8e
 to_json = json.JSONEncoder(default=str).encode

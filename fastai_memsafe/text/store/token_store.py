@@ -19,7 +19,7 @@ from ...sources.decoding import MAX_DOC_SIZE, TextReader
 from ...sources.kinds import IdSource, TextSource
 from ...store.reuse import obtain_store
 from .build import encoder_to_build_with, obtain_tokens
-from .foreign import ForeignIndex
+from .foreign import ForeignIndex, TokenFile
 from .request import TokenRequest, as_vocab
 from .stored_tokens import Origin as Origin
 from .stored_tokens import StoredTokens
@@ -90,7 +90,7 @@ class TokenStore(StoredTokens):
         eos_id = getattr(tok, "eos_token_id", None) if eos_id is None else operator.index(eos_id)
         if eos_id is not None and not 0 <= eos_id < len(request.vocab):
             raise ValueError(f"eos_id={eos_id} is outside the vocabulary of {len(request.vocab)} tokens.")
-        index = ForeignIndex(local_path(file).absolute(), request, dtype, eos_id)
+        index = ForeignIndex(TokenFile(local_path(file).absolute(), len(request.vocab), dtype, eos_id), request)
         return cls(obtain_store(index, os.fspath(path), overwrite).path)
 
     def __repr__(self) -> str:

@@ -90,7 +90,7 @@ def _join_ids(docs: Any) -> Encoded:
     ids = docs[0] if len(docs) == 1 else np.concatenate(docs, dtype=np.int64, casting="unsafe")
     return Encoded(ids, list(map(len, docs)))
 
-
+# %% ../../../nbs/api/text/store/tokenizing.ipynb #a407d2d4
 @dataclass
 class Tokenizing:
     "All that a worker needs to turn parts into segments."
