@@ -100,7 +100,7 @@ def _source(args: argparse.Namespace, reader: Any) -> Any:
     options = {"valid_files": args.valid_files, "extensions": args.extensions, "field": args.field}
     return FileSource(args.sources, columns, reader, dialect, args.format, pool_splits=args.pool_splits, **options)
 
-
+# %% ../../nbs/api/cli/store_commands.ipynb #e9476461
 def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any, Any]:
     from fastai.text.core import SentencePieceTokenizer, SpacyTokenizer
 
