@@ -55,11 +55,11 @@ def test_a_finished_result_is_on_the_disk(tmp_path, survives):
     assert len(published(saved.path)) > 3 and [path for path in published(saved.path) if not survives(path)] == []
 
 
-def test_an_interrupted_result_has_its_rows_and_their_count_on_the_disk(tmp_path, survives):
+def test_an_interrupted_result_has_its_rows_and_its_journal_on_the_disk(tmp_path, survives):
     with pytest.raises(ZeroDivisionError):
         failing = Fold(lambda _, batch: 1 / (1 - batch.number), 0)
         learner().get_preds_streamed(reducer=[ToDisk(tmp_path / "out"), failing])
-    files = [path for path in (tmp_path / "out").rglob("*") if path.suffix == ".rows" or "progress" in path.name]
+    files = [path for path in (tmp_path / "out").rglob("*") if path.suffix == ".rows" or "journal" in path.name]
     assert len(files) >= 3 and [path for path in files if not survives(path)] == []
 
 

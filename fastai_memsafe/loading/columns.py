@@ -265,12 +265,17 @@ def _is_label(leaf: object) -> bool:
     return leaf is None or isinstance(leaf, str | PurePath | int | float | np.generic)
 
 
+def _draws_so_far() -> tuple:
+    states = get_generators()
+    return states.pop("python"), digest(states)  # Python's is hundreds of numbers, which are slow to hash
+
+
 def _is_cheap(before: Column, after: _Results, is_input: bool) -> bool:
     "Whether the last step of `after` only finds a name or a label."
     kind = type(after.steps[-1])
     if kind not in (Transform, ColReader, ItemGetter, AttrGetter) and is_installed(kind):
         return False  # fastai's own transforms load, tokenize or number, and their settings say how
-    generators = digest(get_generators())
+    generators = _draws_so_far()
     for position in spread(len(after), _TRIED):
         found = _leaves(after[position])
         if not all(isinstance(leaf, str | PurePath) if is_input else _is_label(leaf) for leaf in found):
@@ -279,7 +284,7 @@ def _is_cheap(before: Column, after: _Results, is_input: bool) -> bool:
             return False
         if is_input and before.files(position) and not after.files(position):  # it reads the file
             return False
-    return generators == digest(get_generators())
+    return generators == _draws_so_far()
 
 
 def pipeline_columns(pipeline: TfmdLists, is_input: bool) -> tuple[list[Column], list[Transform]]:

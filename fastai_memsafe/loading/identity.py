@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from ..base.nests import leaves
 from ..identity.digest import digest
 from ..identity.fingerprint import fingerprint, is_installed
-from .plan import Plan, PlannedLoader
+from .plan import Plan
 
 # %% ../../nbs/api/loading/identity.ipynb #22c634fe
 def weights_digest(model: nn.Module) -> str:
@@ -71,6 +71,7 @@ _LOADED_ITEMS = 4
 def items_digest(
     plan: Plan,
     first_release: bool = False,  # As it was then: with each file's size and time of change, and the first few items
+    stored: object = None,  # For one of our own loaders, its identity in that release
 ) -> str:
     "A hash of the items of `plan`. Those of an iterable are compared as they are read instead."
     dl = plan.dl
@@ -79,8 +80,8 @@ def items_digest(
     if not isinstance(dl, DataLoader):
         return _with_items([plan.n_rows, len(dl), dl.batch_size], dl, first_release)
     batching = [dl.n, dl.bs, plan.windows, list(map(_tidy_name, _transforms(dl)))]
-    if isinstance(dl, PlannedLoader) and dl.identity is not None:
-        return digest([batching, dl.first_release_identity if first_release else dl.identity])
+    if stored is not None:
+        return digest([batching, stored])
     return _with_items([batching, plan.order], dl, first_release)
 
 

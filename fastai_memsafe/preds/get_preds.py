@@ -18,7 +18,7 @@ from fastcore.basics import patch
 from ..base.nests import leaves, map_leaves
 from ..base.ranks import rank_group
 from .borrowing import borrowed
-from .dropped import Dropped
+from .dropped import Dropped, advice_on_broken_items
 from .job import Job
 from .loop import Loop
 from .outputs.to_tensors import Gather
@@ -56,7 +56,7 @@ def run_job(job: Job, reducer: Any, predict: Callable, cbs: Any = None) -> Any:
     reducers = leaves(nest)
     if not reducers or len(set(map(id, reducers))) < len(reducers):
         raise ValueError("A list or dict of reducers needs at least one, and may hold each only once.")
-    with borrowed(job.loop.learn, cbs):
+    with borrowed(job.loop.learn, cbs), advice_on_broken_items():
         results = iter(job.run(reducers, predict))
     return map_leaves(lambda _: next(results), nest)
 

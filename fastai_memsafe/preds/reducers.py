@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..identity.digest import digest
+from ..identity.hashing import digest
 from .batch import PredBatch, class_axis, to_cpu
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/preds/tta.ipynb #014fa692
-from collections.abc import Container
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
@@ -21,8 +20,8 @@ from ..base.ranks import rank_group
 from .batch import PredBatch, Step
 from .dropped import Dropped
 from .get_preds import run_job
-from .job import ALL_DONE, Job
-from .loop import Deliver, Loop
+from .job import Job
+from .loop import Deliver, Loop, Wanted
 from .outputs.scratch import Spool, check_temp_space, expected_bytes
 from .whole_pass import whole_loader
 
@@ -72,23 +71,21 @@ class _Augmenter:
         self.sums: Spool | None = None
         self.checked = False
 
-    def predict(self, start: int, deliver: Deliver, also: Container[int] = ()) -> None:
+    def predict(self, deliver: Deliver, wanted: Wanted | None) -> None:
         loop = self.job.loop
-        for epoch in range(0 if start == ALL_DONE else self.n):
+        for epoch in range(self.n):
             loop.learn.epoch = epoch
             try:
-                self._augmented_pass(start)
+                self._augmented_pass(wanted)
             except _StartAgain:
-                self._augmented_pass(start)
+                self._augmented_pass(wanted)
         loop.learn.epoch = self.n
-        loop.run(
-            self.job.plan, start, lambda batch: deliver(self._blend(batch) if batch.number >= start else batch), also
-        )
+        loop.run(self.job.plan, lambda batch: deliver(self._blend(batch)), wanted)
 
-    def _augmented_pass(self, start: int) -> None:
+    def _augmented_pass(self, wanted: Wanted | None) -> None:
         loop, sums = self.job.loop, self.job.cleanup.enter_context(closing(Spool()))
         with self.dl.dataset.set_split_idx(0):
-            loop.run(loop.plan(self.dl.new()), start, partial(self._add, sums))
+            loop.run(loop.plan(self.dl.new()), partial(self._add, sums), wanted)
         if self.sums is not None:
             self.sums.close()
         self.sums = sums

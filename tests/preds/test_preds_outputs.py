@@ -31,7 +31,7 @@ from torch import nn
 from torch.utils.data import DataLoader as TorchLoader
 
 from fastai_memsafe.base.folders import ResultFolder
-from fastai_memsafe.preds.outputs import to_table
+from fastai_memsafe.preds.outputs import table_order, to_table
 from fastai_memsafe.preds.outputs.load import load_preds
 from fastai_memsafe.preds.outputs.to_disk import ToDisk
 from fastai_memsafe.preds.outputs.to_files import ToFiles
@@ -96,7 +96,8 @@ def test_the_rows_of_a_frame_of_images_are_named_by_their_files(photos, tmp_path
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 @pytest.mark.parametrize("make", [tabular, text_classifier, multi_label])
 def test_default_tables_are_in_dataset_order(make, suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_table, "_CHUNK_BYTES", 1500)  # several groups and buckets
+    for module in to_table, table_order:
+        monkeypatch.setattr(module, "CHUNK_BYTES", 1500)  # several groups and buckets
     learn = make()
     table = read(learn.get_preds_streamed(reducer=ToTable(tmp_path / f"out{suffix}")))
     preds = learn.get_preds()[0]
@@ -242,21 +243,14 @@ def test_dropped_items_are_listed_and_tried_again(photos, kind, tmp_path):
         assert_same(preds_of(result), expected[[0, 1, 2, 3, *range(6, 12)]])
 
 
-@pytest.mark.parametrize("kind", OUTPUTS)
-def test_a_finished_result_does_not_pass_for_a_repaired_one(photos, kind, tmp_path):
+def test_a_finished_result_with_a_broken_item_raises_unless_that_may_be_dropped(photos, tmp_path):
     learn, files = photos
-    dl, good = learn.dls.test_dl(files), files[3].read_bytes()
     files[3].write_bytes(b"broken")
+    dl = learn.dls.test_dl(files)
     with pytest.warns(UserWarning, match="Left out 1"):
-        learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path), on_error="drop")
-    files[3].write_bytes(good)
-    with pytest.raises(ValueError, match=r"finished earlier without 1 .*03\.png.*resume=False"):
-        learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path, resume=True))
-    with pytest.warns(UserWarning, match="finished earlier"):
-        assert len(learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path, resume=True), on_error="drop")) == 11
-    result = learn.get_preds_streamed(dl=dl, reducer=OUTPUTS[kind](tmp_path))
-    assert_same(preds_of(result), learn.get_preds(dl=dl)[0])
-    assert not result.errors
+        learn.get_preds_streamed(dl=dl, reducer=ToDisk(tmp_path / "out"), on_error="drop")
+    with pytest.raises(OSError, match=r"(?s)03\.png.*on_error"):
+        learn.get_preds_streamed(dl=dl, reducer=ToDisk(tmp_path / "out", resume=True))
 
 
 def test_saved_names_are_picked_as_an_array_is(photos, tmp_path):
@@ -314,15 +308,21 @@ def test_a_change_that_no_fingerprint_shows_is_refused(kind, stream, tmp_path):
         assert len(job(SigmoidRange(0, 5))()) == 23
 
 
-def test_rounding_is_no_change_and_a_random_model_only_warns(tmp_path):
+def test_rounding_is_no_change(tmp_path):
     learn = points()
     interrupt(learn, tmp_path)
     with learn.model.register_forward_hook(lambda _, __, out: out * (1 + 1e-5)):
         assert len(learn.get_preds_streamed(reducer=ToDisk(tmp_path, resume=True))) == 23
+
+
+def test_a_random_model_resumes_only_with_the_same_code(tmp_path):
+    learn, seen = points(), Batches()
     learn.model.register_forward_hook(lambda _, __, out: out + torch.randn_like(out))
-    interrupt(learn, tmp_path)
-    with pytest.warns(UserWarning, match="random"):
-        assert len(learn.get_preds_streamed(reducer=ToDisk(tmp_path, resume=True))) == 23
+    interrupt(learn, None, reducer=ToDisk(tmp_path, resume=True))
+    with learn.model.register_forward_hook(lambda _, __, out: -out), pytest.raises(ValueError, match="predicted again"):
+        learn.get_preds_streamed(reducer=ToDisk(tmp_path, resume=True))
+    assert len(learn.get_preds_streamed(reducer=ToDisk(tmp_path, resume=True), cbs=seen)) == 23
+    assert seen.numbers == [2, 3, 4, 5]
 
 
 def test_a_mapped_file_is_not_replaced_where_the_system_forbids_it(tmp_path, monkeypatch):

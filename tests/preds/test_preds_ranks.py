@@ -132,7 +132,7 @@ def test_a_dead_rank_leaves_a_result_that_any_number_of_ranks_resume(tmp_path):
     learn, seen = points(), Batches()
     shutil.copytree(tmp_path / "out", tmp_path / "to_one")
     learn.get_preds_streamed(reducer=ToDisk(tmp_path / "to_one", resume=True), cbs=seen)
-    assert seen.numbers == [2, 3, 4, 5]
+    assert seen.numbers == [3, 5]
 
     with pytest.raises(KeyboardInterrupt):
         learn.get_preds_streamed(reducer=ToDisk(tmp_path / "from_one"), cbs=Batches({4: throw(KeyboardInterrupt())}))

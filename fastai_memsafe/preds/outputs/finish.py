@@ -6,8 +6,10 @@
 __all__ = ['Finisher']
 
 # %% ../../../nbs/api/preds/outputs/finish.ipynb #dff4956f
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,116 +18,89 @@ from numpy.typing import DTypeLike
 from ...base.arrays import ArrayFile
 from ...base.files import check_space
 from ...base.sizes import MB
-from .row_files import Column, Table
+from .row_files import Column, Places, Table
 
 # %% ../../../nbs/api/preds/outputs/finish.ipynb #cb4d26c8
-_CHUNK_BYTES = 4 * MB
+_CHUNK_ROWS = 2**15
 
 
 class Finisher:
-    "Turns a `table` that has all its rows into finished files."
+    "Makes finished files of the rows of `table` that are to be kept."
 
     def __init__(
         self,
         table: Table,
-        durable: bool,  # Whether to wait for the disk, as for files that are to be kept
+        keep: np.ndarray,  # By position
         remedy: str,  # What to advise if the disk is too small
         check_in: Callable[[], None] = lambda: None,  # Called during a long copy, so that waiting ranks do not time out
     ) -> None:
         self.table = table
-        self.durable = durable
+        self.keep = keep
         self.remedy = remedy
         self.check_in = check_in
-        self.seen = table.file("seen", np.bool_)
-        self.n_slots = self.seen.rows_written()
-        self.n_rows = 0
-        self.names: list[str] = []
+        self.n_rows = int(np.count_nonzero(keep))
+        self.files: dict[str, Path] = {}  # By the name that each is to get
 
     def run(self) -> dict[str, Any]:
-        "Write the files and note their `names`. Returns the description that `read_fields` needs."
+        "Write the `files`. Returns the description that `read_fields` needs."
         table = self.table
-        self.n_rows = self._write(
-            "idxs", np.int64, (), (start + np.flatnonzero(kept) for start, kept in self._chunks(8))
-        )
+        self._write("idxs", np.int64, (), self._positions())
         ragged = [name for name in table.columns if name in table.ragged]
         for name, column in table.columns.items():
             if name in ragged:
                 self._write_ragged(name, column)
-            elif self.n_rows < self.n_slots:
-                self._close_gaps(name, column)
+            elif self.keep[: self.n_rows].all():
+                self._add_header(name, column)
             else:
-                self._rename(name, column)
-        table.close()
+                self._close_gaps(name, column)
+        table.close()  # Windows cannot rename an open file
         return {"n_rows": self.n_rows, "fields": table.fields or {}, "ragged": ragged}
 
-    def _chunks(self, row_bytes: int) -> Iterator[tuple[int, np.ndarray]]:
-        "The positions, a few MB of rows at a time: the first of each chunk, and which of them have a row."
-        step = max(_CHUNK_BYTES // max(row_bytes, 8), 1)
-        for start in range(0, self.n_slots, step):
-            yield start, self.seen.read(start, min(start + step, self.n_slots))
+    def _positions(self) -> Iterator[np.ndarray]:
+        starts = range(0, len(self.keep), _CHUNK_ROWS)
+        return filter(len, (start + np.flatnonzero(self.keep[start : start + _CHUNK_ROWS]) for start in starts))
 
-    def _write(self, name: str, dtype: DTypeLike, row_shape: Any, chunks: Iterator[np.ndarray]) -> int:
-        self.names.append(f"{name}.npy")
-        with ArrayFile(self.table.folder / f"{name}.npy", dtype, row_shape) as file:
+    def _places(self, name: str) -> Iterator[Places]:
+        "The places of the rows of column `name`, for about a million values at a time."
+        for idxs in self._positions():
+            places = self.table.places(name, idxs)
+            edges = np.flatnonzero(np.diff(places.shapes.prod(1).cumsum() // MB)) + 1
+            for first, stop in pairwise([0, *edges.tolist(), len(idxs)]):
+                yield Places(*(part[first:stop] for part in places))
+
+    def _write(self, name: str, dtype: DTypeLike, row_shape: Any, chunks: Iterable[np.ndarray]) -> None:
+        self.files[f"{name}.npy"] = path = self.table.folder / f"{name}.npy"
+        with ArrayFile(path, dtype, row_shape) as file:
             n_rows = 0
             for chunk in chunks:
                 file.write(n_rows, chunk)
                 n_rows += len(chunk)
                 self.check_in()
-            file.finish(n_rows, sync=self.durable)
-        return n_rows
+            file.finish(n_rows, sync=False)
 
-    def _rename(self, name: str, column: Column) -> None:
-        self.names.append(f"{name}.npy")
-        path, windows = self.table.folder / f"{name}.rows", self.table.windows
-        if path.exists():
-            n_rows, *shape = (windows.bs, windows.row_len) if windows and column.per_token else (self.n_rows,)
-            self.table.close_file(path.name)  # Windows cannot rename an open file
-            with ArrayFile(path, column.dtype, (*shape, *column.shape)) as file:
-                file.finish(n_rows, sync=self.durable)
-            path.replace(path.with_suffix(".npy"))
+    def _add_header(self, name: str, column: Column) -> None:
+        self.files[f"{name}.npy"] = path = self.table.folder / f"{name}.rows"
+        windows = self.table.windows
+        n_rows, *shape = (windows.bs, windows.row_len) if windows and column.per_token else (self.n_rows,)
+        with ArrayFile(path, column.dtype, (*shape, *column.shape)) as file:
+            file.finish(n_rows, sync=False)
 
     def _close_gaps(self, name: str, column: Column) -> None:
-        rows = self.table.file(f"{name}.rows", column.dtype, column.shape)
-        self._make_room(f"{name}.npy", self.n_rows * rows.row_bytes)
-        chunks = (rows.read(start, start + len(kept))[kept] for start, kept in self._chunks(rows.row_bytes))
+        self._make_room(f"{name}.npy", self.n_rows * math.prod(column.shape), column)
+        chunks = (self.table.values(name, at).reshape(len(at.starts), *column.shape) for at in self._places(name))
         self._write(name, column.dtype, column.shape, chunks)
 
     def _write_ragged(self, name: str, column: Column) -> None:
-        where = self.table.file(f"{name}.where", np.int64, (2 + len(column.shape),))
-        where.finish(self.n_slots, sync=False)  # pads it with zeros, which stand for rows of the first shape
-
-        def places() -> Iterator[np.ndarray]:
-            "For each row: its spill file's number + 1 (or 0), its offset there (or its position), and its shape."
-            for start, kept in self._chunks(where.row_bytes * 16):
-                chunk = where.read(start, start + len(kept))
-                regular = np.flatnonzero(chunk[:, 0] == 0)
-                chunk[regular, 1], chunk[regular, 2:] = start + regular, column.shape
-                yield chunk[kept]
-
         def offsets() -> Iterator[np.ndarray]:
             yield (ends := np.zeros(1, np.int64))
-            for chunk in filter(len, places()):
-                yield (ends := ends[-1] + chunk[:, 2:].prod(1).cumsum())
+            for places in self._places(name):
+                yield (ends := ends[-1] + places.shapes.prod(1).cumsum())
 
-        def values() -> Iterator[np.ndarray]:
-            "The rows' values. Rows that lie side by side are read together, a few MB at a time."
-            for chunk in filter(len, places()):
-                sources, sizes = chunk[:, 0], chunk[:, 2:].prod(1)
-                starts = np.where(sources == 0, chunk[:, 1] * sizes, chunk[:, 1])
-                apart = (starts[1:] != (starts + sizes)[:-1]) | (np.diff(sources) != 0)
-                edges = np.flatnonzero(apart | (np.diff(sizes.cumsum() // MB) != 0)) + 1
-                for first, stop in pairwise([0, *edges.tolist(), len(chunk)]):
-                    ending = f"spill{sources[first] - 1}" if sources[first] else "rows"
-                    with ArrayFile(self.table.folder / f"{name}.{ending}", column.dtype) as file:
-                        yield file.read(int(starts[first]), int(starts[stop - 1] + sizes[stop - 1]))
-
-        n_values = sum(int(chunk[:, 2:].prod(1).sum()) for chunk in places())
-        self._make_room(f"{name}.values.npy", n_values * np.dtype(column.dtype).itemsize)
-        self._write(f"{name}.values", column.dtype, (), values())
+        self._make_room(f"{name}.values.npy", sum(int(at.shapes.prod(1).sum()) for at in self._places(name)), column)
+        self._write(f"{name}.values", column.dtype, (), (self.table.values(name, at) for at in self._places(name)))
         self._write(f"{name}.offsets", np.int64, (), offsets())
-        self._write(f"{name}.shapes", np.int64, (len(column.shape),), (chunk[:, 2:] for chunk in places()))
+        self._write(f"{name}.shapes", np.int64, (len(column.shape),), (at.shapes for at in self._places(name)))
 
-    def _make_room(self, name: str, n_bytes: int) -> None:
+    def _make_room(self, name: str, n_values: int, column: Column) -> None:
         (self.table.folder / name).unlink(missing_ok=True)  # an earlier attempt's
-        check_space(self.table.folder, n_bytes, self.remedy)
+        check_space(self.table.folder, n_values * np.dtype(column.dtype).itemsize, self.remedy)

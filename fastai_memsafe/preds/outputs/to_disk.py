@@ -6,29 +6,57 @@
 __all__ = ['ToDisk']
 
 # %% ../../../nbs/api/preds/outputs/to_disk.ipynb #c7513578
+import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import closing
-from itertools import chain, count
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
-from ...base.files import check_space
+from ...base.files import check_space, sync
 from ...base.folders import is_held
-from ...identity.digest import digest
+from ...identity.stamps import Stamp
 from ..batch import PredBatch
-from .columns import RowMaker, Rows, split_fields
 from .dtypes import Narrower
 from .finish import Finisher
-from .load import NAMES, RAGGED_PARTS, SavedPreds, result_folder
+from .journal import Entry, Ledger, Status
+from .load import RAGGED_PARTS, SavedPreds, read_rows, result_folder
+from .own_files import OwnFile, file_checksum, not_ours
 from .resumable import Resumable
 from .row_files import Table
+from .rows import RowMaker, Rows, names_as_rows
 from .scratch import expected_bytes
 
 # %% ../../../nbs/api/preds/outputs/to_disk.ipynb #cf676a39
+def _sync_and_stamp(files: dict[str, Path], check_in: Callable[[], None]) -> list[OwnFile]:
+    "The checksums are worked out while the disk catches up, so they add little time."
+    with ThreadPoolExecutor(2) as threads:
+        syncs = threads.submit(lambda: list(map(sync, files.values())))
+        checksums = threads.submit(lambda: list(map(file_checksum, files.values())))
+        futures: list[Future] = [syncs, checksums]
+        while wait(futures, timeout=1).not_done:
+            check_in()
+    syncs.result()
+    sums = zip(files.items(), checksums.result(), strict=True)
+    return [OwnFile(name, *Stamp.of(path), checksum) for (name, path), checksum in sums]
+
+
+def _is_cut_short(path: Path) -> bool:
+    "Whether `path` is an array with fewer values than its header says. That is damage, and nobody's edit."
+    with suppress(ValueError), path.open("rb") as file:
+        npy.read_magic(file)
+        shape, _, dtype = npy.read_array_header_1_0(file)
+        return not dtype.hasobject and path.stat().st_size < file.tell() + math.prod(shape) * dtype.itemsize
+    return path.stat().st_size == 0
+
+# %% ../../../nbs/api/preds/outputs/to_disk.ipynb #d4e01055
 _FIELDS = ("inputs", "preds", "targs", "decoded", "losses", "token_losses", "idxs", "items")
 _NO_ROOM = "Free some space and pass `resume=True`, choose another folder, or store less with `dtype=` or `fields=`."
 
@@ -42,97 +70,110 @@ class ToDisk(Resumable):
         fields: str | Sequence[str] = ("preds", "targs"),  # Attributes of `PredBatch`
         dtype: Any = None,  # A narrower type for the fields of its kind, float or integer; or a dict by field
         resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
+        *,
+        overwrite: bool = False,  # Whether to replace an earlier result even if its files have been edited
     ) -> None:
         fields = [fields] if isinstance(fields, str) else list(fields)
         if not fields or not set(fields) <= set(_FIELDS):
             raise ValueError(f"`fields` must be some of {', '.join(_FIELDS)}, not {fields}.")
         folder = result_folder(path)
-        super().__init__(folder.path, folder, resume)
+        super().__init__(folder.path, folder, resume, overwrite)
         self.fields = [field for field in fields if field not in ("idxs", "items")]  # which every result has
         self.narrow = Narrower(dtype, self.fields)
 
-    def settings(self) -> dict[str, str]:
-        return {"fields or dtype": digest([self.fields, vars(self.narrow)])}
+    def settings(self) -> dict[str, Any]:
+        return {"the fields or their types": [self.fields, vars(self.narrow)]}
 
     def prepare(self) -> None:
-        self._claim(self.fields)
+        self._rows_of = RowMaker(lambda batch: {f: getattr(batch, f) for f in self.fields}, self.job.loop.per_item)
+        self._has_checked = self._has_logged_layout = False
+        self._files = self.job.cleanup.enter_context(ExitStack())  # So that they are closed after the last sync
 
-    def join(self) -> None:
-        job = self.job
-        self._rows_of = RowMaker(
-            lambda batch: {field: getattr(batch, field) for field in self.fields}, job.loop.per_item
-        )
-        self._has_checked = False
-        self._table = None
-        if job.ranks.share.rank == 0:
-            self._table = job.cleanup.enter_context(closing(Table(self.folder.work, job.plan.windows)))
-            self._read_journals([path for path in self.journals() if path.name < f"rows-{self.writer}"])
+    def check_place(self) -> None:
+        self._claim(self.fields)
+        self._check_unedited()
 
     def write(self, batch: PredBatch) -> None:
         rows = self._rows_of(batch)
-        rows = rows._replace(arrays=self.narrow(rows.arrays))
-        if batch.names and not self.state.get("first_release"):
-            names = split_fields(rows.idxs, {NAMES: _as_names(batch.items)})
-            rows = Rows(rows.idxs, *(ours | theirs for ours, theirs in zip(rows[1:4], names[1:4], strict=True)))
+        rows = rows._replace(arrays=self.narrow(rows.arrays)).joined(names_as_rows(rows.idxs, batch.names))
         if not self._has_checked:
             self._check_folder(batch, rows.arrays)
-        if self._table:
-            self._table.write(rows)
-        else:
-            self.journal.put(*rows.pack())
+        self.store(rows)
+
+    def store(self, rows: Rows) -> None:
+        if self.job.ranks.share.rank:
+            (positions, *arrays), description = rows.pack()
+            return self.log_rows(positions, arrays, description)
+        self._table.write(rows)
+        layout = None if self._has_logged_layout else [self._table.fields, self._table.columns]
+        self.log_rows(rows.idxs, rows={"checksum": rows.checksum(), "layout": layout})
+        self._has_logged_layout = True
 
     def sync(self) -> None:
-        super().sync()
-        if self._table:
+        if not self.job.ranks.share.rank:
             self._table.sync()
 
-    def collect(self) -> np.ndarray:
-        assert self._table
-        self._read_journals(self.journals())
-        return self._table.seen()
+    def is_intact(self, entry: Entry) -> bool:
+        note = entry.note["rows"]
+        if "checksum" not in note:
+            return True
+        if note["layout"]:
+            self._table.set_layout(*note["layout"])
+        with suppress(OSError):
+            return self._table.read(entry.positions).checksum() == note["checksum"]
+        return False
 
-    def publish(self, **manifest: Any) -> None:
-        assert self._table
-        finisher = Finisher(self._table, durable=True, remedy=_NO_ROOM, check_in=self.job.ranks.check_in)
-        description = finisher.run()
-        description["fields"] = dict.fromkeys(self.fields) | description["fields"]
-        names = {name: self._free_name(name) for name in finisher.names}
-        if renamed := {name: free for name, free in names.items() if free != name}:
-            description["renamed"] = renamed
+    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
+        for entry, _ in self.latest_rows(keep):
+            if "checksum" not in entry.note["rows"]:
+                self._table.write(Rows.unpack([entry.positions, *entry.arrays], entry.note["rows"]))
+        finisher = Finisher(self._table, keep, _NO_ROOM, self.job.ranks.check_in)
+        fields |= finisher.run()
+        fields["fields"] = dict.fromkeys(self.fields) | fields["fields"]
+        if renamed := self._renamed(finisher.files):
+            fields["renamed"] = renamed
+        files = {renamed.get(name, name): path for name, path in finisher.files.items()}
+        fields["stamps"] += _sync_and_stamp(files, self.job.ranks.check_in)
+        self._check_unedited()
+        sources = {name: path.relative_to(self.folder.work).as_posix() for name, path in files.items()}
+        self.folder.publish(sources | {name: name for name in names}, **fields)
+
+    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
+        if not all(OwnFile(*file).is_at(self.path / file[0]) for file in manifest["stamps"]):
+            ledger.status[:] = Status.MISSING  # and `check_place` refuses if the file was edited
+
+    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
+        for rows in read_rows(self.path, manifest, keep):
+            self.store(rows)
+            self.job.ranks.check_in()
+
+    def load(self) -> SavedPreds:
+        return SavedPreds(self.path)
+
+    @cached_property
+    def _table(self) -> Table:
+        return self._files.enter_context(closing(Table(self.folder.work / "rows", self.job.plan.windows)))
+
+    def _renamed(self, names: Iterable[str]) -> dict[str, str]:
+        "Another name for each file that is mapped, since Windows cannot replace it then."
+        renamed = {}
+        for name in (name for name in names if is_held(self.path / name)):
+            others = (f"{name.removesuffix('.npy')}~{number}.npy" for number in count(2))
+            renamed[name] = next(other for other in others if not is_held(self.path / other))
+        if renamed:
             warnings.warn(
                 f"An earlier result in {self.path} is still open, so the new files are {', '.join(renamed.values())}. "
                 "`load_preds` finds them. To get the usual names, delete the earlier result's variable first.",
                 stacklevel=2,
             )
-        for name, free in renamed.items():
-            (self.folder.work / free).unlink(missing_ok=True)
-            os.link(self.folder.work / name, self.folder.work / free)  # a second try needs the first name
-        self.folder.publish([*names.values(), *manifest["errors"]], **manifest | description)
-
-    def load(self) -> SavedPreds:
-        return SavedPreds(self.path)
-
-    def _free_name(self, name: str) -> str:
-        "`name`, or another if that file is mapped, since Windows cannot replace it then."
-        others = (f"{name.removesuffix('.npy')}~{number}.npy" for number in count(2))
-        return next(free for free in chain([name], others) if not is_held(self.path / free))
-
-    def _read_journals(self, journals: list[Path]) -> None:
-        "Move the rows of the `journals` into the table."
-        assert self._table
-        for path in journals:
-            for record in self.records(path):
-                self._table.write(Rows.unpack(*record))
-            if path.stat().st_size:
-                self._table.sync()
-            path.unlink()
+        return renamed
 
     def _check_folder(self, batch: PredBatch, arrays: dict[str, np.ndarray]) -> None:
         "Fail now if the result would fail at the end."
         self._claim(arrays)
         needs_copy = self.job.loop.dropped.leaves_gaps or self.job.ranks.share.world > 1
         needed = expected_bytes(self.job.plan, batch, arrays.values()) * (2 if needs_copy else 1)
-        sizes = [file.stat() for file in self.folder.work.glob("*.rows")]
+        sizes = [file.stat() for file in self.folder.work.glob("rows/*.rows")]
         written = sum(size.st_blocks * 512 if hasattr(size, "st_blocks") else size.st_size for size in sizes)
         check_space(self.path, needed - written, _NO_ROOM)
         self._has_checked = True
@@ -141,6 +182,10 @@ class ToDisk(Resumable):
         endings = ["npy", *(f"{part}.npy" for part in RAGGED_PARTS)]
         self.folder.claim(["idxs.npy", *(f"{column}.{ending}" for column in columns for ending in endings)])
 
-
-def _as_names(items: list) -> Any:
-    return np.array(items) if all(type(item) is int for item in items) else list(map(str, items))
+    def _check_unedited(self) -> None:
+        manifest = None if self.overwrite else self.folder.manifest()
+        ours = {file[0]: OwnFile(*file) for file in manifest["stamps"]} if manifest else {}
+        for name in manifest["files"] if manifest else ():
+            path = self.path / name
+            if path.exists() and not (name in ours and ours[name].is_at(path)) and not _is_cut_short(path):
+                raise not_ours(path)

@@ -7,10 +7,10 @@ __all__ = ['ToFiles']
 
 # %% ../../../nbs/api/preds/outputs/to_files.ipynb #690e193b
 import io
-import json
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import compress, islice, starmap
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -19,12 +19,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...base.files import check_space, local_path
-from ...identity.fingerprint import fingerprint
+from ...base.files import check_space, link, local_path, sync
+from ...identity.stamps import Stamp
 from ..batch import PredBatch
-from .load import Written, folder_beside
+from .journal import Entry, Ledger, Status
+from .load import Written
+from .own_files import HiddenFolder, Names, OwnFile, file_checksum, read_listing
 from .resumable import Resumable
-from .scratch import expected_bytes, mark_seen
+from .scratch import checksum, expected_bytes
 
 # %% ../../../nbs/api/preds/outputs/to_files.ipynb #03cab711
 def _checked_name(name: Any) -> str:
@@ -38,9 +40,15 @@ def _checked_name(name: Any) -> str:
     return path.as_posix()
 
 
-def _as_image(name: str, array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (3, 4):
-        array = array[0] if len(array) == 1 else array.transpose(1, 2, 0)  # torch puts the channels first
+def _channels_last(array: np.ndarray, is_tensor: bool) -> np.ndarray:
+    "torch puts an image's channels first, and NumPy last. The other end counts only if that one cannot be channels."
+    own, other = (0, 2) if is_tensor else (2, 0)
+    array = np.moveaxis(array, own if array.shape[own] in (1, 3, 4) or array.shape[other] > 4 else other, 2)
+    return array[..., 0] if array.shape[2] == 1 else array
+
+
+def _as_image(name: str, array: np.ndarray, is_tensor: bool) -> Image.Image:
+    array = _channels_last(array, is_tensor) if array.ndim == 3 else array
     for dtype in (np.uint8, np.uint16) if array.dtype.kind in "biu" else ():
         if (array.astype(dtype) == array).all() and (dtype is np.uint8 or array.ndim == 2):
             return Image.fromarray(array.astype(dtype))
@@ -55,7 +63,7 @@ def _as_image(name: str, array: np.ndarray) -> Image.Image:
 def _as_bytes(name: str, content: Any) -> bytes:
     if isinstance(content, bytes | str):
         return content.encode() if isinstance(content, str) else content
-    if isinstance(content, Tensor):
+    if is_tensor := isinstance(content, Tensor):
         content = (content.float() if content.dtype == torch.bfloat16 else content).numpy(force=True)
     suffix, file = Path(name).suffix.lower(), io.BytesIO()
     if not isinstance(content, np.ndarray | Image.Image):
@@ -63,18 +71,26 @@ def _as_bytes(name: str, content: Any) -> bytes:
     if suffix == ".npy":
         np.save(file, np.asarray(content), allow_pickle=False)
     elif kind := Image.registered_extensions().get(suffix):
-        (content if isinstance(content, Image.Image) else _as_image(name, content)).save(file, kind)
+        (content if isinstance(content, Image.Image) else _as_image(name, content, is_tensor)).save(file, kind)
     else:
         raise ValueError(f"The name {name} does not tell the format. End it in .npy, or in .png or another image type.")
     return file.getvalue()
 
+# %% ../../../nbs/api/preds/outputs/to_files.ipynb #922c6f08
+def _files_below(folder: Path) -> Iterator[Path]:
+    "Unlike `os.walk`, this keeps no list of a folder's names."
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            yield from _files_below(Path(entry)) if entry.is_dir(follow_symlinks=False) else [Path(entry)]
+
 # %% ../../../nbs/api/preds/outputs/to_files.ipynb #c1a86178
-_NAMES = "names.jsonl"  # Lists the result's files, so that the next result replaces only those
 _NO_ROOM = "Free some space and pass `resume=True`, or choose another disk."
 
 
 class ToFiles(Resumable):
     "Writes a file for each item into `folder`."
+
+    folder: HiddenFolder
 
     def __init__(
         self,
@@ -82,112 +98,107 @@ class ToFiles(Resumable):
         fn: Callable[[PredBatch], Iterable[tuple[Any, Any]]],  # Gives each item's `(name, content)`
         *,
         resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
+        overwrite: bool = False,  # Whether to replace files of the same names that were edited, or are not ours
     ) -> None:
         path = local_path(folder).resolve()
         if path.is_file():
             raise NotADirectoryError(f"{path} is a file. Pass a folder.")
-        super().__init__(path, folder_beside(path, "folder of predictions"), resume)
+        super().__init__(path, HiddenFolder(path, path, "folder of predictions", overwrite), resume, overwrite)
         self.fn = fn
 
-    def settings(self) -> dict[str, str]:
-        return {"files' function": fingerprint(self.fn, strict=False)}
+    def settings(self) -> dict[str, Any]:
+        return {"the code or the values of the files' function": self.fn}
 
-    def join(self) -> None:
+    def prepare(self) -> None:
         self._unsynced: list[Path] = []
-        self._replaces = self.folder.manifest() is not None
+        self.folder.look_again()
 
     def write(self, batch: PredBatch) -> None:
-        given = self.fn(batch)
-        files = list(given.items() if isinstance(given, Mapping) else given if np.iterable(given) else ())
-        if len(files) != len(batch) or not all(isinstance(file, tuple | list) and len(file) == 2 for file in files):
+        given, positions = self.fn(batch), batch.idxs.numpy()
+        pairs = list(given.items() if isinstance(given, Mapping) else given if np.iterable(given) else ())
+        if len(pairs) != len(batch) or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise ValueError(
                 f"The function of a `ToFiles` must give a `(name, content)` for each of {len(batch)} items."
             )
-        names = [_checked_name(name) for name, _ in files]
-        n_bytes = sum(self._write_file(name, _as_bytes(name, file[1])) for name, file in zip(names, files, strict=True))
-        if batch.number == 0:
-            rows = np.broadcast_to(np.uint8(0), (len(batch), n_bytes // len(batch)))
+        is_new = self.ledger.lacks_row(positions)
+        files = [self._write_file(*pairs[row], int(positions[row])) for row in np.flatnonzero(is_new)]
+        if batch.number == 0 and self.is_empty and files:
+            rows = np.broadcast_to(np.uint8(0), (len(batch), sum(file.size for file in files) // len(files)))
             check_space(self.folder.path, expected_bytes(self.job.plan, batch, [rows]), _NO_ROOM)
-        self.journal.put([batch.idxs.numpy()], names)
+        self.log_rows(positions[is_new], rows=files)
 
     def sync(self) -> None:
-        while self._unsynced:
-            with self._unsynced.pop().open("r+b") as file:
-                os.fsync(file.fileno())
-        super().sync()
-
-    def collect(self) -> np.ndarray:
-        "Move each item's latest file into one tree, unless an earlier attempt has finished that."
-        seen, work = np.zeros(self.job.plan.n_rows or 0, bool), self.folder.work
-        is_gathered = (work / "finishing.json").exists()
-        if not is_gathered and (work / "tree").exists():
-            (work / "tree").rename(work / f"tree-{self.writer}")
-        earlier_trees = sorted(work.glob("tree-*"), reverse=True)
-        with (work / _NAMES).open("w", encoding="utf-8") as listing:
-            for journal in reversed(self.journals()):
-                sources = [work / journal.name.replace("rows", "files"), *earlier_trees]
-                for record in self.records(journal):
-                    for idx, name in zip(record.arrays[0].tolist(), record.note, strict=True):
-                        if not seen[idx : idx + 1].any() and (is_gathered or self._gather(sources, name)):
-                            seen = mark_seen(seen, np.array([idx]))
-                            listing.write(json.dumps(name) + "\n")
-        return seen
-
-    def publish(self, **manifest: Any) -> None:
-        tree, earlier = self.folder.work / "tree", self.folder.path / _NAMES
-        for name in _listed(earlier):
-            (self.path / _checked_name(name)).unlink(missing_ok=True)
-        earlier.unlink(missing_ok=True)  # before a new file arrives, or a second try would delete that
-        if tree.exists() and not self.path.exists():
-            tree.rename(self.path)
-        self.path.mkdir(exist_ok=True)
-        for name in _listed(self.folder.work / _NAMES):
+        paths, self._unsynced = self._unsynced, []
+        for path in [*paths, *{path.parent for path in paths}]:
+            sync(path)
             self.job.ranks.check_in()
-            if (tree / name).exists():
-                self._check_free(name)
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(tree / name, self.path / name)
-        self.folder.publish([_NAMES, *manifest["errors"]], **manifest)
 
-    def is_whole(self, manifest: dict[str, Any]) -> bool:
-        return all((self.path / name).exists() for name in _listed(self.folder.path / _NAMES))
+    def is_intact(self, entry: Entry) -> bool:
+        with suppress(OSError):
+            for file in starmap(OwnFile, entry.note["rows"]):
+                if file_checksum(self.folder.waiting / file.name) != file.checksum:
+                    return False
+                sync(self.folder.waiting / file.name)  # a killed attempt may not have got to that
+            return True
+        return False
+
+    def tidy(self) -> None:
+        vouched = Names(file.name.casefold() for file in self._latest(self.ledger.status == Status.PREDICTED))
+        for path in _files_below(self.folder.waiting) if self.folder.waiting.exists() else ():
+            if path.relative_to(self.folder.waiting).as_posix().casefold() not in vouched:
+                path.unlink()
+
+    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
+        self.sync()
+        self.folder.deliver(map(self._restamped, self._latest(keep)), names, **fields)
+
+    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
+        for file in read_listing(self.folder.path):
+            if not file.is_at(self.path / file.name):
+                self.folder.check_free(file.name)
+                ledger.status[file.position] = Status.MISSING
+            self.job.ranks.check_in()
+
+    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
+        kept = (file for file in read_listing(self.folder.path) if file.position >= 0 and keep[file.position])
+        while files := list(islice(kept, 1000)):
+            self.store((self.path / file.name, file) for file in files)
+
+    def store(self, files: Iterable[tuple[Path, OwnFile]]) -> None:
+        "Make each of these finished files, which is at the path given with it, an item's row."
+        stored = []
+        for path, file in files:
+            link(path, self._waiting_path(file.name))
+            stored.append(file)
+        self.log_rows(np.array([file.position for file in stored], np.int64), rows=stored)
+        self.job.ranks.check_in()
 
     def load(self) -> Written:
         return Written(self.path, self.folder)
 
-    def _write_file(self, name: str, content: bytes) -> int:
-        if not self._replaces:
-            self._check_free(name)
-        path = self.folder.work / f"files-{self.writer}" / name
+    def _waiting_path(self, name: str) -> Path:
+        path = self.folder.waiting / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists():
-            raise _same_name(name)
         self._unsynced.append(path)
-        return path.write_bytes(content)
+        return path
 
-    def _gather(self, sources: list[Path], name: str) -> bool:
-        "Move the file `name` into the tree from the first of `sources` that has it. Returns whether any has."
-        target = self.folder.work / "tree" / name
-        if target.exists():
-            raise _same_name(name)
-        if source := next((source for source in sources if (source / name).exists()), None):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            (source / name).rename(target)
-        return source is not None
+    def _write_file(self, given_name: Any, content: Any, position: int) -> OwnFile:
+        name = _checked_name(given_name)
+        data = _as_bytes(name, content)
+        self.folder.check_free(name)
+        try:
+            with self._waiting_path(name).open("xb") as file:
+                file.write(data)
+        except FileExistsError:
+            raise ValueError(
+                f"Two items have the file name {name}. Make the names differ, as `batch.idxs` do."
+            ) from None
+        return OwnFile(name, len(data), 0, checksum([data]), position)
 
-    def _check_free(self, name: str) -> None:
-        if (self.path / name).exists():
-            raise FileExistsError(
-                f"{self.path / name} was not written by fastai_memsafe. Move it and pass `resume=True`, or choose "
-                "another folder."
-            )
+    def _latest(self, keep: np.ndarray) -> Iterator[OwnFile]:
+        return (OwnFile(*file) for entry, mask in self.latest_rows(keep) for file in compress(entry.note["rows"], mask))
 
-
-def _same_name(name: str) -> ValueError:
-    return ValueError(f"Two items have the file name {name}. Make the names differ, as `batch.idxs` do.")
-
-
-def _listed(path: Path) -> Iterator[str]:
-    if path.exists():
-        with path.open(encoding="utf-8") as file:
-            yield from map(json.loads, file)
+    def _restamped(self, file: OwnFile) -> OwnFile:
+        size, mtime_ns = Stamp.of(self.folder.waiting / file.name)
+        self.check_none_lost(size != file.size)
+        return file._replace(mtime_ns=mtime_ns)

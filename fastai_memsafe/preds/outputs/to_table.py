@@ -6,14 +6,12 @@
 __all__ = ['ToTable']
 
 # %% ../../../nbs/api/preds/outputs/to_table.ipynb #d351f4d6
+import base64
 import os
-import tempfile
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -22,15 +20,16 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from ...base.files import check_space, local_path
+from ...base.files import check_space, drafted, local_path
 from ...base.nests import map_leaves
-from ...base.sizes import MB
-from ...identity.fingerprint import fingerprint
 from ..batch import PredBatch
-from .load import Written, folder_beside
+from .journal import Ledger, Status, journals_in
+from .load import Written
+from .own_files import HiddenFolder, OwnFile, read_listing
 from .resumable import Resumable
-from .scratch import Record, Spool, expected_bytes, mark_seen
-from .table_formats import write_csv, write_parquet
+from .scratch import expected_bytes
+from .table_formats import as_cells, read_csv, read_parquet, write_csv, write_parquet
+from .table_order import CHUNK_BYTES, in_dataset_order, pack
 
 # %% ../../../nbs/api/preds/outputs/to_table.ipynb #6c955243
 def _plain(value: Any) -> Any:
@@ -123,62 +122,14 @@ class _DefaultColumns:
         offsets = np.concatenate([[0], decoded.sum(1).cumsum()]).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, self.classes.take(decoded.nonzero()[1]))
 
-# %% ../../../nbs/api/preds/outputs/to_table.ipynb #5165b7de
-_CHUNK_BYTES = 4 * MB
-
-
-def _pack(table: pa.Table | pa.RecordBatch) -> np.ndarray:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write(table)
-    return np.frombuffer(sink.getvalue(), np.uint8)
-
-
-def _unpack(data: np.ndarray) -> pa.Table:
-    return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
-
-
-def _sorted(records: list[Record], schema: pa.Schema) -> tuple[np.ndarray, pa.Table]:
-    "The positions and the rows of `records`, in order. Of two rows for one position, the later counts."
-    idxs = np.concatenate([record.arrays[0] for record in records])
-    tables = (_unpack(record.arrays[1]) for record in records)
-    table = pa.concat_tables(t if t.schema.equals(schema) else t.cast(schema, safe=False) for t in tables)
-    if (idxs[1:] > idxs[:-1]).all():
-        return idxs, table.combine_chunks()
-    unique, from_end = np.unique(idxs[::-1], return_index=True)
-    return unique, table.take(len(idxs) - 1 - from_end)
-
-
-def _in_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
-    group, n_bytes = [], 0
-    for record in records:
-        group.append(record)
-        if (n_bytes := n_bytes + record.arrays[1].nbytes) >= _CHUNK_BYTES:
-            yield group
-            group, n_bytes = [], 0
-    if group:
-        yield group
-
-
-def _in_dataset_order(
-    records: Iterable[Record], schema: pa.Schema, bucket_rows: int, folder: Path
-) -> Iterator[pa.Table]:
-    places: dict[int, list[int]] = defaultdict(list)  # By bucket, where its parts begin in the spool
-    with closing(Spool(tempfile.TemporaryFile(dir=folder))) as spool:
-        for group in _in_groups(records):
-            idxs, table = _sorted(group, schema)
-            buckets, starts = np.unique(idxs // bucket_rows, return_index=True)
-            for bucket, start, stop in zip(buckets.tolist(), starts, [*starts[1:], len(idxs)], strict=True):
-                places[bucket].append(spool.put([idxs[start:stop], _pack(table.slice(start, stop - start))]))
-        for bucket in sorted(places):
-            yield _sorted([spool.get_at(place) for place in places[bucket]], schema)[1]
-
 # %% ../../../nbs/api/preds/outputs/to_table.ipynb #545afc99
 _NO_ROOM = "Free some space and pass `resume=True`, choose another disk, or return fewer columns."
 
 
 class ToTable(Resumable):
     "Writes a row for each item to a `.csv` or `.parquet` file, in dataset order."
+
+    folder: HiddenFolder
 
     def __init__(
         self,
@@ -187,72 +138,99 @@ class ToTable(Resumable):
         *,
         resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
         escape_formulas: bool = True,  # Whether a CSV gets an apostrophe before text that a spreadsheet would run
+        overwrite: bool = False,  # Whether to replace an earlier table even if it has been edited
     ) -> None:
         path = local_path(path).absolute()
         if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
             raise ValueError(f"`ToTable` writes a file that ends in .csv or .parquet, which {path} is not.")
-        super().__init__(path, folder_beside(path, "prediction table"), resume)
+        super().__init__(path, HiddenFolder(path, path.parent, "prediction table", overwrite), resume, overwrite)
         self.fn = fn
         self.escape_formulas = escape_formulas
+        self.is_csv = path.suffix.lower() == ".csv"
 
-    def settings(self) -> dict[str, str]:
-        return {"columns' function or settings": fingerprint([self.fn, self.escape_formulas], strict=False)}
+    def settings(self) -> dict[str, Any]:
+        return {"the columns' function or settings": [self.fn, self.escape_formulas]}
 
-    def join(self) -> None:
+    def prepare(self) -> None:
         self._columns = self.fn
         self._schema: pa.Schema | None = None
+        self.folder.look_again()
+
+    def check_place(self) -> None:
+        # To name a file that was never ours is to ask for it to be replaced, as in `to_csv`. To resume is not.
+        if self.path.exists() and not self.folder.manifest() and not (self.resume and self.path.stat().st_size):
+            self.folder.adopt([OwnFile.of(self.path, self.path.name)])
+        self.folder.check_free(self.path.name)
 
     def write(self, batch: PredBatch) -> None:
         self._columns = self._columns or _DefaultColumns(batch)
-        rows = _as_record_batch(self._columns(batch), len(batch))
-        if self._schema is None:
-            size = expected_bytes(self.job.plan, batch, [np.empty((len(batch), rows.nbytes // len(batch)), np.uint8)])
-            check_space(self.folder.path, 3 * size - sum(path.stat().st_size for path in self.journals()), _NO_ROOM)
+        is_first = self._schema is None
+        n_bytes = self.store(batch.idxs.numpy(), _as_record_batch(self._columns(batch), len(batch)))
+        if is_first:
+            size = expected_bytes(self.job.plan, batch, [np.empty((len(batch), n_bytes // len(batch)), np.uint8)])
+            check_space(self.folder.path, 3 * size - self._journal_bytes(), _NO_ROOM)
+
+    def store(self, positions: np.ndarray, rows: pa.RecordBatch) -> int:
+        "Put `rows` into the journal, as the file will hold them. Returns their size."
+        rows = as_cells(rows) if self.is_csv else rows
         self._schema = _common_schema(self._schema, rows.schema)
-        self.journal.put([batch.idxs.numpy(), _pack(rows)])
+        self.log_rows(positions, [pack(rows)])
+        return rows.nbytes
 
-    def collect(self) -> np.ndarray:
-        seen, self._schema = np.zeros(self.job.plan.n_rows or 0, bool), None
-        self._is_in_order, last = True, -1
-        for record in self.records(*self.journals()):
-            idxs = record.arrays[0]
-            self._is_in_order &= bool((np.diff(idxs, prepend=last) > 0).all())
-            seen, last = mark_seen(seen, idxs), idxs[-1]
-            self._schema = _common_schema(self._schema, pa.ipc.open_stream(pa.py_buffer(record.arrays[1])).schema)
-        return seen
+    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
+        schema, is_in_order = self._survey()
+        bucket_rows = None if is_in_order else max(CHUNK_BYTES * fields["n_rows"] // self._journal_bytes(), 1)
+        chunks = in_dataset_order(self._records(), schema, keep, bucket_rows, self.folder.work)
+        self.folder.waiting.mkdir(exist_ok=True)
+        with drafted(path := self.folder.waiting / self.path.name) as draft, draft.open("wb") as file:
+            self._write_file(file, schema, self._counted(chunks, fields["n_rows"]))
+        if names:  # then it may be reopened
+            fields["schema"] = base64.b64encode(schema.serialize()).decode()
+        self.folder.deliver([OwnFile.of(path, path.name)], names, **fields)
 
-    def publish(self, **manifest: Any) -> None:
-        draft = self.folder.work / "table"
-        with draft.open("wb") as file:
-            self._write_file(file, manifest["n_rows"])
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            draft.replace(self.path)
-        except PermissionError as error:  # on Windows, while a spreadsheet has it open
-            error.add_note(f"Close {self.path} in other programs, and pass `resume=True`: the rows are kept.")
-            raise
-        self.folder.publish(manifest["errors"], **manifest, stamp=self._stamp())
+    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
+        if not self.path.exists() or not all(file.is_at(self.path) for file in read_listing(self.folder.path)):
+            ledger.status[:] = Status.MISSING  # and `check_place` refuses if the file was edited
 
-    def is_whole(self, manifest: dict[str, Any]) -> bool:
-        return manifest["stamp"] == self._stamp()
+    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
+        if "schema" not in manifest or not keep.any():
+            return
+        schema, left = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(manifest["schema"]))), np.flatnonzero(has_row)
+        with suppress(pa.ArrowException):  # a type or a row that CSV cannot give back: those items are predicted again
+            for rows in (read_csv if self.is_csv else read_parquet)(self.path, schema):
+                positions, left = left[: len(rows)], left[len(rows) :]
+                if keep[positions].any():
+                    self.store(positions[keep[positions]], rows.filter(keep[positions]))
+                self.job.ranks.check_in()
 
     def load(self) -> Written:
         return Written(self.path, self.folder)
 
-    def _stamp(self) -> list[int]:
-        return [self.path.stat().st_size, self.path.stat().st_mtime_ns]
+    def _journal_bytes(self) -> int:
+        return sum(path.stat().st_size for path in journals_in(self.folder.work))
 
-    def _write_file(self, file: Any, n_rows: int) -> None:
-        journals, schema = self.journals(), self._schema or pa.schema({"item": pa.string()})
-        if self._is_in_order:
-            chunks: Iterator[pa.Table] = (_sorted(group, schema)[1] for group in _in_groups(self.records(*journals)))
-        else:
-            bucket_rows = max(_CHUNK_BYTES * n_rows // sum(path.stat().st_size for path in journals), 1)
-            chunks = self._checking_in(
-                _in_dataset_order(self.records(*journals), schema, bucket_rows, self.folder.work)
-            )
-        if self.path.suffix.lower() == ".parquet":
+    def _records(self) -> Iterator[list[np.ndarray]]:
+        "The positions and the packed rows of each batch, from the first attempt to the last."
+        entries = self.entries(*journals_in(self.folder.work))
+        return ([entry.positions, *entry.arrays] for entry in entries if entry.arrays)
+
+    def _survey(self) -> tuple[pa.Schema, bool]:
+        "A schema that suits all batches, and whether they came in dataset order."
+        schema, is_in_order, last = None, True, -1
+        for positions, packed in self._records():
+            is_in_order &= bool((np.diff(positions, prepend=last) > 0).all())
+            schema, last = _common_schema(schema, pa.ipc.open_stream(pa.py_buffer(packed)).schema), positions[-1]
+        return schema or pa.schema({"item": pa.string()}), is_in_order
+
+    def _counted(self, chunks: Iterator[pa.Table], n_rows: int) -> Iterator[pa.Table]:
+        for chunk in chunks:
+            self.job.ranks.check_in()
+            n_rows -= len(chunk)
+            yield chunk
+        self.check_none_lost(n_rows)
+
+    def _write_file(self, file: BinaryIO, schema: pa.Schema, chunks: Iterator[pa.Table]) -> None:
+        if not self.is_csv:
             write_parquet(file, schema, chunks)
         elif n_escaped := write_csv(file, schema, chunks, self.escape_formulas):
             warnings.warn(
@@ -260,8 +238,3 @@ class ToTable(Resumable):
                 "apostrophe in front. To keep the text as it is, pass `escape_formulas=False` or write Parquet.",
                 stacklevel=2,
             )
-
-    def _checking_in(self, chunks: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        for chunk in chunks:
-            self.job.ranks.check_in()
-            yield chunk

@@ -7,7 +7,6 @@ __all__ = ['Gather', 'TopK']
 
 # %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #8a186dc2
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -20,11 +19,20 @@ from torch import Tensor
 
 from ..batch import PredBatch, class_axis
 from ..job import Job, RowReducer
-from .columns import TEXT, RowMaker, Rows
 from .finish import Finisher
 from .load import read_fields
 from .row_files import Table
-from .scratch import SMALL, TEMP_REMEDY, Record, Spool, check_temp_space, expected_bytes
+from .rows import TEXT, RowMaker, Rows
+from fastai_memsafe.preds.outputs.scratch import (
+    SMALL,
+    TEMP_REMEDY,
+    Record,
+    Spool,
+    check_temp_space,
+    expected_bytes,
+    grown,
+    temporary_folder,
+)
 from ..reducers import check_k
 
 # %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #ec07280f
@@ -35,23 +43,24 @@ class Gather(RowReducer):
         self.fn = fn
         self.empty = empty
 
-    def begin(self, job: Job) -> int:
-        folder = job.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="memsafe-", ignore_cleanup_errors=True))
+    def begin(self, job: Job) -> None:
+        folder = job.cleanup.enter_context(temporary_folder())
         self.job = job
         self.rows_of = RowMaker(self._fields, job.loop.per_item)
         if isinstance(self.empty, tuple):  # so a pair needs no trial in a batch of two
             self.rows_of.lists.decided[("rows",)] = False
-        self.table = job.cleanup.enter_context(closing(Table(Path(folder), job.plan.windows)))
+        self.table = job.cleanup.enter_context(closing(Table(folder, job.plan.windows)))
+        self.seen = np.zeros(0, bool)  # By position
         self.outbox = job.cleanup.enter_context(closing(Spool()))  # What the other ranks have yet to get
-        job.cleanup.callback(delattr, self, "job")
-        return 0
+        for name in "job", "seen":
+            job.cleanup.callback(delattr, self, name)
 
     def update(self, batch: PredBatch) -> None:
         rows, share = self.rows_of(batch), self.job.ranks.share
         if self.table.fields is None:
             copies = 1 + self.job.loop.dropped.leaves_gaps + (share.world > 1)
             check_temp_space(expected_bytes(self.job.plan, batch, rows.arrays.values()) * copies)
-        self.table.write(rows)
+        self._write(rows)
         if share.world > 1:
             self.outbox.put(*rows.pack())
 
@@ -60,7 +69,8 @@ class Gather(RowReducer):
             self._exchange()
         if self.table.fields is None:
             return self.empty
-        fields = read_fields(Finisher(self.table, durable=False, remedy=TEMP_REMEDY).run(), self._load)
+        finisher = Finisher(self.table, self.seen, TEMP_REMEDY)
+        fields = read_fields(finisher.run(), lambda name: _load(finisher.files[name]))
         rows: Any = fields["rows"]
         if self.job.loop.dropped.leaves_gaps:
             rows = _Tuple(rows) if isinstance(rows, tuple) else _Dict(rows) if isinstance(rows, dict) else rows
@@ -87,12 +97,17 @@ class Gather(RowReducer):
     def _store(self, parcels: list[list[Record]]) -> None:
         for parcel in parcels:
             for record in parcel:
-                self.table.write(Rows.unpack(*record))
+                self._write(Rows.unpack(*record))
 
-    def _load(self, name: str) -> Tensor | np.ndarray:
-        path = self.table.folder / name
-        array = _mapped(path) if path.stat().st_size > SMALL else np.load(path)
-        return array if array.dtype == TEXT else torch.from_numpy(array)
+    def _write(self, rows: Rows) -> None:
+        self.table.write(rows)
+        self.seen = grown(self.seen, rows.idxs)
+        self.seen[rows.idxs] = True
+
+# %% ../../../nbs/api/preds/outputs/to_tensors.ipynb #d4c6c660
+def _load(path: Path) -> Tensor | np.ndarray:
+    array = _mapped(path) if path.stat().st_size > SMALL else np.load(path)
+    return array if array.dtype == TEXT else torch.from_numpy(array)
 
 
 def _mapped(path: Path) -> np.ndarray:

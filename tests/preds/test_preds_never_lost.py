@@ -1,0 +1,324 @@
+"""No kill, damage or later job loses a result or a file of the user's, and nothing stale is reused."""
+
+import itertools
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fastai.data.core import Datasets, TfmdDL
+from fastai.data.load import SkipItemException
+from fastai.data.transforms import ColReader
+from preds_learners import Batches, assert_same, points, points_dl, throw
+from test_preds_disk import die, interrupt, killed
+from test_preds_outputs import as_files, preds_of, read
+
+from fastai_memsafe.preds.outputs.load import load_preds
+from fastai_memsafe.preds.outputs.to_disk import ToDisk
+from fastai_memsafe.preds.outputs.to_files import ToFiles
+from fastai_memsafe.preds.outputs.to_table import ToTable
+
+pytestmark = pytest.mark.filterwarnings("ignore:Left out")
+
+OUTPUTS = {
+    "disk": lambda folder, **options: ToDisk(folder / "out", "preds", **options),
+    "table": lambda folder, **options: ToTable(folder / "out.parquet", **options),
+    "files": lambda folder, **options: ToFiles(folder / "out", as_files, **options),
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)  # which matters only in a power cut
+
+
+def number_in(path):
+    if (text := Path(path).read_text()) == "skip":
+        raise SkipItemException
+    return torch.full((4,), float(text))
+
+
+class Numbers:
+    "A learner, and a loader over a frame that names `n` files with a number in each."
+
+    def __init__(self, folder, n=8):
+        folder.mkdir()
+        self.paths, self.learn = [folder / f"{i}.txt" for i in range(n)], points()
+        for i, path in enumerate(self.paths):
+            path.write_text(str(i))
+        self.point_at(folder)
+
+    def point_at(self, folder):
+        frame = pd.DataFrame({"file": [str(folder / path.name) for path in self.paths]})
+        self.dl = TfmdDL(Datasets(frame, [[ColReader("file"), number_in]]), bs=2, num_workers=0)
+
+    def edit(self, position, text):
+        self.paths[position].write_text(text)
+        os.utime(self.paths[position], ns=(0, self.paths[position].stat().st_mtime_ns + 10**9))
+
+    def predict(self, reducer=None, at=None, **options):
+        self.seen = Batches(at)
+        return self.learn.get_preds_streamed(dl=self.dl, reducer=reducer, cbs=self.seen, on_error="drop", **options)
+
+    def interrupt(self, reducer, at=3, **options):
+        with pytest.raises(KeyboardInterrupt):
+            self.predict(reducer, {at: throw(KeyboardInterrupt())}, **options)
+
+    def fresh(self, **options):
+        return self.predict(**options)[0]
+
+
+def contents(folder):
+    "The files that the user sees."
+    paths = [path for path in folder.rglob("*") if path.is_file() and "memsafe" not in str(path.relative_to(folder))]
+    return {path.relative_to(folder): path.read_bytes() for path in paths if path.name != "manifest.json"}
+
+
+def is_killed_at(moment, job):
+    "Run `job` in a process that is killed just before its `moment`th change to a file. Returns whether it was."
+
+    def run():
+        count = itertools.count(1)
+
+        def hook(event, args):
+            changes = event in ("os.rename", "os.remove", "os.rmdir", "os.link", "os.truncate")
+            creates = event == "os.mkdir" and not os.path.exists(args[0])
+            writes = event == "open" and args[1] and args[2] & (os.O_WRONLY | os.O_RDWR)
+            if (changes or creates or writes) and next(count) == moment:
+                die()
+
+        torch.set_num_threads(1)
+        sys.addaudithook(hook)
+        job()
+
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL)
+    return child.exitcode != 0
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("kind, is_first", [*((kind, False) for kind in OUTPUTS), ("files", True)])
+def test_a_kill_at_any_file_operation_loses_nothing(kind, is_first, tmp_path):
+    "Unless it is the first, the job reopens a result in which one item is repaired, one changed and one broken."
+    numbers, before, after = Numbers(tmp_path / "data", n=4), tmp_path / "before", tmp_path / "after"
+    before.mkdir()
+    if not is_first:
+        numbers.edit(1, "x")
+        numbers.predict(OUTPUTS[kind](before))
+        for position, text in (1, "1"), (2, "7"), (3, "x"):
+            numbers.edit(position, text)
+    numbers.predict(OUTPUTS[kind](after))
+    old, new = contents(before), contents(after)
+    for moment in itertools.count(1):
+        folder = shutil.copytree(before, tmp_path / str(moment))
+        output = OUTPUTS[kind](folder, resume=True)
+        if not is_killed_at(moment, lambda: numbers.predict(output)):  # noqa: B023
+            break
+        if output.folder.pending() is None:
+            assert contents(folder) in (old, new), moment
+        elif kind == "disk":
+            assert len(load_preds(folder / "out")) == 3 and contents(folder) == new, moment
+        else:
+            assert contents(folder) in (old, new) or any("UNFINISHED" in path.name for path in contents(folder)), moment
+        numbers.predict(output)
+        assert contents(folder) == new, moment
+    assert moment > 20 and contents(folder) == new != old
+
+
+def _zeroed(data):
+    return data[: len(data) // 2] + bytes(len(data) - len(data) // 2)
+
+
+DAMAGE = {
+    "deleted": lambda path: path.unlink(),
+    "halved": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "cut": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "zeroed": lambda path: path.write_bytes(_zeroed(path.read_bytes())),
+    "flipped": lambda path: path.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 64])),
+}
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_damage_to_any_unfinished_file_is_repaired(kind, tmp_path):
+    numbers, work = Numbers(tmp_path / "data", n=6), tmp_path / "work"
+    numbers.edit(1, "x")
+    numbers.interrupt(OUTPUTS[kind](work), at=1)
+    numbers.interrupt(OUTPUTS[kind](work, resume=True), at=2)
+    numbers.predict(OUTPUTS[kind](tmp_path / "whole"))
+    files = [path.relative_to(work) for path in work.rglob("*") if path.is_file() and path.stat().st_size]
+    assert len(files) >= 2
+    for number, (file, damage) in enumerate(itertools.product(files, DAMAGE)):
+        folder = shutil.copytree(work, tmp_path / str(number))
+        DAMAGE[damage](folder / file)
+        result = numbers.predict(OUTPUTS[kind](folder, resume=True))
+        assert contents(folder) == contents(tmp_path / "whole") and len(result.errors) == 1, (file, damage)
+
+
+def a_file_of(result):
+    return next(path for path in (result.path, result.path / "preds.npy", result.path / "part/3.npy") if path.is_file())
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_an_edited_file_is_replaced_only_when_asked(kind, resume, tmp_path):
+    learn = points()
+    file = a_file_of(learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path)))
+    written = contents(tmp_path)
+    DAMAGE["flipped"](file)  # the size stays
+    os.utime(file, ns=(0, 0))
+    edited = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=rf"{file.name}.*overwrite=True"):
+        learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path, resume=resume))
+    assert contents(tmp_path) == edited
+    learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path, resume=resume, overwrite=True))
+    assert contents(tmp_path) == written
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_a_file_that_is_edited_during_the_pass_stays_and_so_do_the_new_rows(kind, tmp_path):
+    learn, seen = points(), Batches()
+    file = a_file_of(learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path)))
+    written = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=file.name):
+        learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path), cbs=Batches({5: lambda: file.write_text("mine")}))
+    assert contents(tmp_path) == written | {file.relative_to(tmp_path): b"mine"}
+    file.unlink()
+    learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path, resume=True), cbs=seen)
+    assert contents(tmp_path) == written and seen.numbers == []
+
+
+def test_a_new_set_of_files_leaves_those_that_were_corrected(tmp_path):
+    def predict(day):
+        points().get_preds_streamed(
+            dl=points_dl(3), reducer=ToFiles(tmp_path / "out", lambda b: [(f"{day}{i}", b"x") for i in b.items])
+        )
+
+    predict("monday")
+    (tmp_path / "out" / "monday1").write_text("corrected")
+    predict("tuesday")
+    assert sorted(os.listdir(tmp_path / "out")) == ["monday1", "tuesday0", "tuesday1", "tuesday2"]
+
+
+def test_a_table_replaces_another_programs_file_unless_it_resumes(tmp_path):
+    learn, path = points(), tmp_path / "out.csv"
+    path.write_text("mine")
+    with pytest.raises(FileExistsError, match=r"out\.csv"):
+        learn.get_preds_streamed(reducer=ToTable(path, resume=True))
+    interrupt(learn, None, reducer=ToTable(path))
+    assert path.read_text() == "mine"
+    assert len(read(learn.get_preds_streamed(reducer=ToTable(path, resume=True)))) == 23
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_only_the_items_that_changed_or_were_repaired_are_predicted_again(kind, finished, tmp_path):
+    numbers, options = Numbers(tmp_path / "data", n=14), {"on_skip": "drop"}
+    numbers.edit(0, "x")
+    numbers.paths[2].unlink()
+    numbers.edit(4, "skip")
+    numbers.edit(10, "x")
+    first = OUTPUTS[kind](tmp_path)
+    numbers.predict(first, **options) if finished else numbers.interrupt(first, at=6, **options)
+    for position in 0, 2, 4, 7:  # the last keeps its size
+        numbers.edit(position, "9")
+    for expected in [0, 1, 2, 3] + [6] * (not finished), []:
+        result = numbers.predict(OUTPUTS[kind](tmp_path, resume=True), **options)
+        assert numbers.seen.numbers == expected and [error.idx for error in result.errors] == [10]
+        assert_same(preds_of(result), numbers.fresh(**options))
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_copied_items_and_a_copied_result_are_the_same_but_a_later_edit_is_not(kind, tmp_path):
+    numbers = Numbers(tmp_path / "data", n=10)
+    numbers.interrupt(OUTPUTS[kind](tmp_path / "first"), at=4)
+    for position in range(10):
+        numbers.edit(position, str(position))
+    shutil.copytree(tmp_path / "data", tmp_path / "moved")
+    numbers.point_at(tmp_path / "moved")
+    numbers.interrupt(OUTPUTS[kind](tmp_path / "first", resume=True), at=4)
+    assert numbers.seen.numbers == []
+    numbers.paths = [tmp_path / "moved" / path.name for path in numbers.paths]
+    numbers.edit(7, "1")
+    numbers.predict(OUTPUTS[kind](tmp_path / "first", resume=True))
+    assert numbers.seen.numbers == [3, 4]
+    shutil.copytree(tmp_path / "first", tmp_path / "second", copy_function=shutil.copyfile)
+    result = numbers.predict(OUTPUTS[kind](tmp_path / "second", resume=True))
+    assert numbers.seen.numbers == []
+    assert_same(preds_of(result), numbers.fresh())
+
+
+def test_other_files_in_the_same_places_are_refused(tmp_path):
+    numbers = Numbers(tmp_path / "data")
+    numbers.interrupt(ToDisk(tmp_path / "out"))
+    numbers.paths.reverse()
+    numbers.point_at(tmp_path / "data")
+    with pytest.raises(ValueError, match=r"items differ, as .*7\.txt"):
+        numbers.predict(ToDisk(tmp_path / "out", resume=True))
+
+
+class Rows:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, i):
+        return (torch.tensor(self.rows[i]),)
+
+
+def test_any_changed_row_of_a_memory_map_is_noticed(tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.float32, (1000, 4))
+    learn, dl = points(), TfmdDL(Rows(rows), bs=100, num_workers=0)
+    learn.get_preds_streamed(dl=dl, reducer=ToDisk(tmp_path / "out"))
+    rows[701, 2] = 1
+    with pytest.raises(ValueError, match="items differ"):
+        learn.get_preds_streamed(dl=dl, reducer=ToDisk(tmp_path / "out", resume=True))
+
+
+@pytest.mark.filterwarnings("ignore:A spreadsheet")
+def test_a_reopened_csv_is_what_a_fresh_run_writes(tmp_path):
+    def columns(batch):
+        texts = ["", None, 'a,"b"\n', "=1", "NA", "007", "é", " "]
+        odd = (batch.idxs - 3) / (batch.idxs % 3)
+        return {"=a\nb": [texts[i] for i in batch.idxs], "odd": odd, "is": odd > 0, "scores": batch.preds}
+
+    numbers = Numbers(tmp_path / "data")
+    numbers.edit(7, "x")
+    numbers.predict(ToTable(tmp_path / "out.csv", columns))
+    numbers.edit(7, "7")
+    numbers.predict(ToTable(tmp_path / "out.csv", columns, resume=True))
+    assert numbers.seen.numbers == [3]
+    numbers.predict(ToTable(tmp_path / "fresh.csv", columns))
+    assert (tmp_path / "out.csv").read_bytes() == (tmp_path / "fresh.csv").read_bytes()
+
+
+def test_tta_predicts_a_repaired_item(tmp_path):
+    numbers = Numbers(tmp_path / "data")
+    for text in "x", "3":
+        numbers.edit(3, text)
+        saved = numbers.learn.tta_streamed(
+            dl=numbers.dl, n=1, reducer=ToDisk(tmp_path / "out", resume=True), on_error="drop"
+        )
+    assert_same(saved.preds, numbers.fresh())
+
+
+@pytest.mark.posix
+def test_the_temporary_rows_of_a_killed_pass_are_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    learn, counts = points(), []
+    killed(lambda: learn.get_preds_streamed(cbs=Batches({2: die})))
+    assert len(list(tmp_path.glob("memsafe-*"))) == 1
+    learn.get_preds_streamed(
+        reducer=[None, None], cbs=Batches({2: lambda: counts.append(len(list(tmp_path.glob("memsafe-*"))))})
+    )
+    assert counts == [2] and not list(tmp_path.glob("memsafe-*"))
