@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from ..identity.fingerprint import fingerprint
 from ..identity.hashing import digest
 from .arrow_rows import note_class_labels, rows_at_once, table_values
 from .decoding import TextReader
@@ -119,7 +118,8 @@ class DatasetSource(Source):
         return self.columns.names()
 
     def recipe(self) -> dict[str, Any]:
-        content = fingerprint([[part._fingerprint, len(part)] for part in self.parts.values()])
+        parts = ",".join(f"[{part._fingerprint!a},{len(part)}]" for part in self.parts.values())
+        content = hashlib.sha256(f"[{parts}]".encode()).hexdigest()[:32]  # stores are found by this value
         files = [[file["filename"] for file in part.cache_files] for part in self.parts.values()]
         self.stamp = digest([stat_file("", name)[2:6] for name in chain(*files)]) if all(files) else None
         return self._recipe(content, **self.columns.recipe())
