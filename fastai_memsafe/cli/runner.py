@@ -25,7 +25,7 @@ import psutil
 from ..base.files import local_path
 from ..base.sizes import MB, format_size, parse_size
 from ..checkpoints.timer import parse_interval
-from .runner_job import Attempt
+from .runner_job import DEATH_FILE, Attempt
 from ..memory.measure.processes import make_probe
 
 # %% ../../nbs/api/cli/runner.ipynb #84998ff8
@@ -131,8 +131,9 @@ def _wait(job: subprocess.Popen, limit: int | None) -> int | None:
 # %% ../../nbs/api/cli/runner.ipynb #dc093dc2
 class _Ending(NamedTuple):
     status: int  # As a shell reports it
-    cause: str | None  # If a new process may cure it
+    cause: str | None  # Unless the script ended by itself
     progressed: bool
+    is_final: bool  # Whether memory ran out in code that a new process would run again with no more room
 
 
 _START = "__import__('fastai_memsafe.cli.runner_job', fromlist=['main']).main()"  # which leaves no name in `__main__`
@@ -147,6 +148,7 @@ def _try(attempt: Attempt, script: list[str], relay: _Relay) -> _Ending:
         used = _wait(job, attempt.limit)
         code = job.returncode
         cause = None
+        place = attempt.place_file.read_text(encoding="utf-8") if attempt.place_file.exists() else ""
         if used is not None:
             cause = f"the job was killed, because it held {format_size(used)}, far more than --limit."
         elif code and attempt.stop_file.exists():
@@ -155,7 +157,10 @@ def _try(attempt: Attempt, script: list[str], relay: _Relay) -> _Ending:
             cause = "the job was killed, which is what the system does when memory runs out."
         elif code < 0 and -code == signal.SIGTERM:
             cause = "the job was told to end by another program, perhaps one that watches the memory."
-        return _Ending(code if code >= 0 else 128 - code, cause, attempt.progress_file.exists())
+        if cause and place:
+            cause += f" It was {place}"
+        is_final = bool(place) and not attempt.leak_file.exists() and -code != signal.SIGTERM
+        return _Ending(code if code >= 0 else 128 - code, cause, attempt.progress_file.exists(), is_final)
 
 
 def _say(text: str) -> None:
@@ -165,6 +170,8 @@ def _say(text: str) -> None:
 def _why_not_again(ending: _Ending, n_restarts: int, most: int | None) -> str | None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return "One rank cannot start again alone. Give torchrun --max-restarts."
+    if ending.is_final:
+        return "No checkpoint covers that part of the script, so another attempt would end the same way."
     if not ending.progressed:
         return (
             "It saved no training in this attempt, so another would end the same way. Allow more memory, lower the "
@@ -177,14 +184,17 @@ def _why_not_again(ending: _Ending, n_restarts: int, most: int | None) -> str | 
 
 def _run(args: argparse.Namespace) -> int:
     attempt = _first_attempt(args)
-    relay = _Relay()
+    relay, death_file = _Relay(), Path(attempt.folder, DEATH_FILE)
     with relay.installed():
         for n_restarts in count():
+            death_file.unlink(missing_ok=True)
             ending = _try(attempt._replace(is_restart=n_restarts > 0), args.script, relay)
             if relay.stopped_by or ending.cause is None:
                 break
             _say(ending.cause)
             if reason := _why_not_again(ending, n_restarts, args.restarts):
+                with suppress(OSError):  # a full disk
+                    death_file.write_text(f"In the last attempt {ending.cause}", encoding="utf-8")
                 has_log = attempt.log_file.exists()
                 _say(f"{reason} `fastai-memsafe report {attempt.folder}` gives the diagnosis." if has_log else reason)
                 break

@@ -147,7 +147,7 @@ def _prepare(learn: Learner, stack: ExitStack) -> ModelTimer:
     stack.callback(loader.set_order, loader.get_order())
     stack.enter_context(attributes_restored(learn, *([loader.dl] if loader.is_loader else [])))
     learn.cbs = learn.cbs.filter(lambda cb: not isinstance(cb, NotExported))
-    unbuilt = list(filter(is_lazy, chain(learn.model.parameters(), learn.model.buffers())))
+    unbuilt: list[Any] = list(filter(is_lazy, chain(learn.model.parameters(), learn.model.buffers())))
     if unbuilt:  # a lazy layer's first batch cannot be undone, so a copy trains. torch cannot copy its buffers itself.
         fresh = {id(tensor): type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype) for tensor in unbuilt}
         learn.model, learn.opt = deepcopy(learn.model, fresh), None

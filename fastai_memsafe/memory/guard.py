@@ -29,15 +29,17 @@ from ..base.ranks import WHOLE, Share, current_share
 from ..base.sizes import MB, parse_size
 from ..checkpoints.stops import StopsFits
 from ..loading.adapters import adapt
+from ..loading.epoch import Stats
 from ..loading.lost_workers import UnloadableBatch
 from ..loading.passes import LoaderPass, coming_pass, put_back
 from ..loading.plan import Batch
 from .epoch_end import MemoryBudgetError, review_epoch, save_and_raise, stop_predictions
 from .explain.chart import FIGSIZE, Chart, draw
-from .explain.history import History, Pass, Sample, check_log
-from .explain.report import make_report, wait_share
+from .explain.history import History, Note, Pass, Sample, check_log
+from .explain.report import find_causes, make_report, wait_share
 from .fit_state import LoaderState, Options, Run, lowest
 from .leaks.suspects import roots_of, weight_bytes
+from .pass_meter import PassMeter
 from .stock_passes import watch_stock_pass
 from .supervisor import Supervisor
 
@@ -62,7 +64,7 @@ class MemoryGuard(StopsFits):
 
     order = Recorder.order + 5  # After the table's row is made, and before it is shown, logged or tracked
     _run: Run | None  # From the first training pass of a fit to its end
-    _predictions: History | None  # Of the last streamed pass since the last fit began
+    _predictions: History | None  # Of the last prediction pass that was measured since the last fit began
     _runner_limit: int | None
     _runner_log: str | None
 
@@ -103,6 +105,10 @@ class MemoryGuard(StopsFits):
         "For `fastai-memsafe run`: also keep to its `limit`, and also write to its `log`."
         self._runner_limit = None if limit is None else parse_size(limit)
         self._runner_log = os.fspath(log)
+
+    def found_leak(self) -> bool:
+        "For `fastai-memsafe run`: whether the last fit left the process larger than a new one would be."
+        return any(finding.kind in ("leak", "native", "growth") for finding in find_causes(self._history))
 
     def __call__(self, event_name: str) -> Any:
         "fastai looks for a missing event in the learner and the model too, which would slow down every batch."
@@ -241,16 +247,25 @@ class MemoryGuard(StopsFits):
             if state and state.describes(dl) and state.left < state.requested:
                 adapt(dl).set_workers(state.requested)
 
-    def _guard_predictions(self, current: LoaderPass) -> Generator[Batch, None, None]:
-        if current.opener is None:  # as in fastai's own `validate` and `get_preds`
-            options, runner_limit = self._settings()
-            yield from watch_stock_pass(self.learn, lowest(options.limit, runner_limit), current)
-            return
+    def _begin_predictions(self) -> Run:
         history, guards = History(), _guards(self.learn)
         history.logs = [] if self._run else self._logs(*(guard._runner_log for guard in guards))
         for guard in guards:
             guard._predictions = history
-        run = self._new_run(0, history, WHOLE, predicting=True)
+        return self._new_run(0, history, WHOLE, predicting=True)
+
+    def _record_stock(self, batches: int, text: str, is_warning: bool) -> None:
+        run = self._begin_predictions()
+        meter = PassMeter(run, 0, False, Stats(), batches)
+        run.history.note(Note(meter.first, "result", text, "memory" if is_warning else ""))
+        meter.finish()
+
+    def _guard_predictions(self, current: LoaderPass) -> Generator[Batch, None, None]:
+        if current.opener is None:  # as in fastai's own `validate` and `get_preds`
+            options, runner_limit = self._settings()
+            yield from watch_stock_pass(self.learn, lowest(options.limit, runner_limit), current, self._record_stock)
+            return
+        run = self._begin_predictions()
         with closing(Supervisor(current, run, run.state_of(current.dl, None), 0, False).batches()) as batches:
             for batch in batches:
                 for note in run.poll():

@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+from fastai_memsafe.cli.report_command import diagnose
+
 WATCHER = """
 import argparse, sys
 from fastai_memsafe.cli import runner
@@ -125,3 +127,29 @@ def test_an_unchanged_script_that_leaks_finishes_with_each_item_seen_once_an_epo
     first, second = (sorted(item for epoch, *items in batches if epoch == name for item in items) for name in "01")
     assert first == second and len(first) == len(set(first)) == 40
     assert "Guard" not in out.splitlines()[-1] and (tmp_path / "train.memsafe" / "memory.csv").exists()
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("last_line", "words"),
+    [
+        (
+            "learn.get_preds(dl=dls.valid.new(rows))",
+            ["`get_preds` at train.py, line 7", "954 MB", "get_preds_streamed("],
+        ),
+        ("held = b'x' * 2**30; time.sleep(60)", ["after `fit` at train.py, line 6", "No fit or pass was running"]),
+    ],
+)
+def test_a_kill_after_the_fit_is_reported_as_what_it_was_and_not_retried(tmp_path, last_line, words):
+    code = f"""
+        from fastai.basics import *
+        rows = [(torch.ones(1), torch.zeros(1))] * 1000
+        dls = DataLoaders.from_dsets(rows[:40], rows[:20], bs=20, num_workers=0)
+        learn = Learner(dls, nn.Linear(1, 250_000), loss_func=lambda out, _: out.mean())
+        learn.fit(1)
+        {last_line}
+    """
+    status, _, err = finish(start(tmp_path, code, "--limit", "700MB"))
+    assert status == 137 and "starting it again" not in err and words[0] in err, err
+    report = " ".join(diagnose(tmp_path / "train.memsafe").split())
+    assert all(part in report for part in words) and "no trouble" not in report, report

@@ -203,8 +203,8 @@ def make_report(history: History, cores: float, predictions: History | None = No
     return wrapped(paragraphs or ["Nothing has been measured yet: fit first."])
 
 
-def report_on_log(history: History) -> Report:
-    "The same for a `history` that was read from a log, which does not say whether its job ended well."
+def report_on_log(history: History, death: str = "") -> Report:
+    "The same for a `history` that was read from a log. Only the runner knows of the job's `death`, and where it was."
     passes, last = _last_fit(history), history.samples[-1]
     first = next(sample for sample in history.samples if sample.fit == last.fit)
     fits = {done.last.fit for done in history.passes if done.last.training}  # the log numbers predictions as fits too
@@ -229,4 +229,8 @@ def report_on_log(history: History) -> Report:
     )
     if last.mem >= SHED_AT * last.limit:
         quiet = "The job was close to its limit when the log ended."
-    return wrapped([ending, _summary(passes), *(_problems(history) or [quiet]), speed_of(history, cores=1)])
+    problems = _problems(history)
+    if death:
+        results = [note.text for note in _notes(history, "result") if not note.cause]
+        return wrapped([death, *results, *problems, ending, _summary(passes)])
+    return wrapped([ending, _summary(passes), *(problems or [quiet]), speed_of(history, cores=1)])
