@@ -99,10 +99,12 @@ def test_a_head_of_another_form_gets_its_whole_logits():
     class Shifted(transformers.LlamaForCausalLM):
         def forward(self, **inputs):
             output = super().forward(**inputs)
-            output.logits = output.logits + torch.arange(len(WORDS)) / 10
+            output.logits = output.logits + self.shift
             return output
 
-    for model in (Shifted(llama().config), lora(llama(), target_modules=["lm_head"])):
+    fixed, learned = Shifted(llama().config), Shifted(llama().config)
+    fixed.shift, learned.shift = torch.arange(len(WORDS)) / 10, torch.nn.Parameter(torch.zeros(len(WORDS)))
+    for model in (fixed, learned, lora(llama(), target_modules=["lm_head"])):
         with pytest.warns(UserWarning, match="holds all its logits"):
             [(inputs, targets, loss)] = first_step(loaders("causal"), model).batches
         assert loss == pytest.approx(cross_entropy(model(**inputs).logits.flatten(0, 1), targets.flatten()).item())

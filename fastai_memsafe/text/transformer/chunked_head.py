@@ -46,8 +46,10 @@ class Head:
         probe[0, 0, 0], probe[0, 0, 1] = _TINY, _HUGE
         if layer.out_features != own.shape[-1] or not self.is_plain(hf_model):
             return False
-        with layer.register_forward_hook(lambda *_: probe.clone()):
+        with layer.register_forward_hook(lambda *_: probe.clone()), torch.enable_grad():
             answer = run().float()
+        if answer.requires_grad:  # a weight comes after the layer, such as a bias that is still 0
+            return False
         tiny, huge = answer[0, 0, :2].tolist()
         self.scale = tiny / _TINY
         self.cap = huge if 0 < huge < self.scale * _HUGE / 2 else None
