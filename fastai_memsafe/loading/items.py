@@ -82,7 +82,9 @@ class Items:
         return list(dict.fromkeys(file for column in self.columns for file in column.files(position)))
 
     def name(self, position: int) -> Any:
-        "What the user calls the item: its own path or string, its first file, or its row's index; or else `None`."
+        "The item's given name, its own path or string, its first file, or its row's index; or else `None`."
+        if (name := self._given_name(position)) is not None:
+            return name
         listed = self._listed
         is_frame = isinstance(listed, pd.DataFrame | pd.Series)
         if listed is not None and not is_frame and (name := _own_name(listed[position])) is not None:
@@ -93,7 +95,9 @@ class Items:
 
     def names(self, positions: np.ndarray) -> list:
         "The `name` of each of these items, or its position if it has none."
-        if isinstance(self._listed, pd.DataFrame | pd.Series) and not self.have_files:  # rows may come in millions
+        if (
+            isinstance(self._listed, pd.DataFrame | pd.Series) and not self.have_files and self._given_name(0) is None
+        ):  # rows may come in millions
             return self._listed.index.take(positions).to_numpy(object).tolist()
         return [position if (name := self.name(position)) is None else name for position in positions.tolist()]
 
@@ -101,6 +105,10 @@ class Items:
     def have_files(self) -> bool:
         "Whether the items are made from files, going by some of them."
         return any(map(self.files, spread(len(self), 16)))
+
+    def _given_name(self, position: int) -> Any:
+        "A dataset may name its items itself, as ours do with `name_col=`."
+        return self.dataset.item_name(position) if hasattr(type(self.dataset), "item_name") and len(self) else None
 
     def scan(self) -> Scan | None:
         "A hash of each item, from a look at all of them; `None` if the dataset has no columns."

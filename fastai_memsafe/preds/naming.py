@@ -27,7 +27,7 @@ def no_names(positions: np.ndarray) -> None:
 
 def namer_of(plan: Plan) -> Namer:
     "What names the rows of `plan`. It looks at the dataset only when it is first asked."
-    if plan.windows or plan.token_targets or not getattr(plan.dl, "indexed", plan.seekable):
+    if plan.windows or not getattr(plan.dl, "indexed", plan.seekable):
         return no_names
     items = adapt(plan.dl).items
     have_names = cache(lambda: len(items) > 0 and (items.name(0) is not None or items.have_files))

@@ -46,13 +46,12 @@ class _JoinedArray:
         return values[0] if width == 1 else values
 
 
-class _JoinedLabels:
-    "The labels of `stores`. Where their cells are stored differently, as by CSV and JSON, each is given as its value."
+class _JoinedColumn:
+    "JSON columns end to end. Column `i` begins at `bounds[i]`."
 
-    def __init__(self, stores: Sequence, bounds: np.ndarray) -> None:
-        self.stores = stores
+    def __init__(self, columns: Sequence, bounds: np.ndarray) -> None:
+        self.columns = columns
         self.bounds = bounds
-        self.converts = any(store.label_types != stores[0].label_types for store in stores)
 
     def __getitem__(self, doc: int) -> Any:
         return json.loads(self.lines(np.array([doc]))[0])
@@ -60,12 +59,26 @@ class _JoinedLabels:
     def lines(self, docs: np.ndarray) -> list[bytes]:
         lines = np.empty(len(docs), object)
         for i, own in by_part(docs, self.bounds):
-            store = self.stores[i]
-            found = store.labels.lines(docs[own] - self.bounds[i])
-            if self.converts:
-                found = [json.dumps(store.typed(json.loads(line))).encode() for line in found]
-            lines[own] = found
+            lines[own] = self._lines(i, docs[own] - self.bounds[i])
         return lines.tolist()
+
+    def _lines(self, i: int, docs: np.ndarray) -> list[bytes]:
+        return self.columns[i].lines(docs)
+
+
+class _JoinedLabels(_JoinedColumn):
+    "The labels of `stores`. Where their cells are stored differently, as by CSV and JSON, each is given as its value."
+
+    def __init__(self, stores: Sequence, bounds: np.ndarray) -> None:
+        super().__init__([store.labels for store in stores], bounds)
+        self.stores = stores
+        self.converts = any(store.label_types != stores[0].label_types for store in stores)
+
+    def _lines(self, i: int, docs: np.ndarray) -> list[bytes]:
+        found = super()._lines(i, docs)
+        return (
+            [json.dumps(self.stores[i].typed(json.loads(line))).encode() for line in found] if self.converts else found
+        )
 
 # %% ../../nbs/api/text/joined_store.ipynb #80977208
 class JoinedStore(TokenStore):
@@ -89,7 +102,9 @@ class JoinedStore(TokenStore):
             "offsets": _JoinedArray([store.offsets for store in stores], offset_bounds, token_bounds.tolist()),
             "labels": _JoinedLabels(stores, self.bounds) if all(s.labels is not None for s in stores) else None,
         }
-        vars(self).update(readers, split=None)
+        shared = [name for name in self.extras if all(name in store.extras for store in stores)]
+        extras = {name: _JoinedColumn([store.extras[name] for store in stores], self.bounds) for name in shared}
+        vars(self).update(readers, extras=extras, split=None)
         del self.files, self.origins  # `origin` asks each store
 
     def __len__(self) -> int:
@@ -116,6 +131,11 @@ def _check_alike(stores: Sequence[TokenStore]) -> None:
                 f"The stores in {stores[0].path} and {store.path} have different vocabularies, so their ids mean "
                 "different words. Build them with the same Hugging Face tokenizer, or the second with vocab= set to "
                 "the first's."
+            )
+        if store.extras.keys() - {"name"} != stores[0].extras.keys() - {"name"}:
+            raise ValueError(
+                f"Of the stores in {stores[0].path} and {store.path}, only one holds chats or pairs. Mix stores of one "
+                "kind."
             )
         if store.path in [other.path for other in stores[:i]]:
             raise ValueError(f"The store in {store.path} is listed twice. List it once, and raise its weights= entry.")

@@ -98,6 +98,7 @@ class TextDataset:
     "Documents in memory, with `labels` or without. `items` is what they were made from."
 
     n_inp = 1
+    names: Any = None  # What `name_col` calls each document
 
     def __init__(
         self,
@@ -135,6 +136,10 @@ class TextDataset:
     def _read(self, i: int) -> tuple[np.ndarray, TokenStore | None, int]:
         "Item `i`'s ids, and the store and number under which its label is found."
         return self.docs[i], None, i
+
+    def item_name(self, i: int) -> Any:
+        "What `name_col` calls item `i`; `None` without one."
+        return None if self.names is None else self.names[i]
 
     def identity(self) -> list | None:
         "Equal only for datasets of the same stored items; `None` if they are not from a store."
@@ -222,6 +227,10 @@ class StoredDataset(TextDataset):
     def _read(self, i: int) -> tuple[np.ndarray, TokenStore | None, int]:
         doc = int(self.selection.take(np.array([i]))[0])
         return self.store.ids(doc), self.store, doc
+
+    def item_name(self, i: int) -> Any:
+        names = self.store.extras.get("name")
+        return None if names is None else names[int(self.selection.take(np.array([i]))[0])]
 
     def identity(self) -> list | None:
         labels, targets = self.labels, self.task.targets
