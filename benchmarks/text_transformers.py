@@ -1,7 +1,11 @@
-"""The transformer loaders: speed beside Hugging Face datasets and nanoGPT's loop, and memory at 20M documents."""
+"""The transformer loaders: speed beside Hugging Face datasets, nanoGPT's loop and TRL, and memory on large stores."""
 
+import json
+import random
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import redirect_stdout
 from itertools import islice
 from statistics import median
 from typing import Any
@@ -135,5 +139,76 @@ def memory() -> None:
     publish("transformer-memory", header, rows)
 
 
+CHATS, MANY_CHATS = (30_000, 80), (1_000_000, 4)  # Chats, and the mean length of a message
+CHAT_ML = (
+    "{% for m in messages %}w1 {{ m.role }} {{ m.content }} w2 {% endfor %}{{ 'w1 assistant' * add_generation_prompt }}"
+)
+
+
+def chat_loaders(n_chats: int, mean_len: int) -> LazyTransformerDataLoaders:
+    "Chats of two or four messages of random words, from a file that is written once."
+    from tokenizers import AddedToken, pre_tokenizers
+
+    if not (file := DATA / f"chats-{n_chats}x{mean_len}.jsonl").exists():
+        draw, draft = random.Random(0), file.with_suffix(".draft")
+        DATA.mkdir(exist_ok=True)
+        with draft.open("w") as lines:
+            for _ in range(n_chats):
+                roles = ["user", "assistant"] * draw.randint(1, 2)
+                texts = (" ".join(draw.choices(VOCAB, k=draw.randint(1, 2 * mean_len))) for _ in roles)
+                messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+                lines.write(re.sub(r"\bw[12]\b", "w3", json.dumps({"messages": messages})) + "\n")
+        draft.replace(file)
+    tok = tokenizer("causal")
+    tok.backend_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tok.backend_tokenizer.add_special_tokens([AddedToken(word, single_word=True) for word in ("w1", "w2")])
+    tok.chat_template = CHAT_ML
+    options = {"max_len": MAX_LEN, "bs": BS, "valid_pct": 0.01, "seed": 0, "store": file.with_suffix("")}
+    with redirect_stdout(None):
+        return LazyTransformerDataLoaders.from_files(file, tok, task="chat", **options)
+
+
+def chat_rates() -> tuple[float, float]:
+    "Batches a second: ours, and those of a `Dataset` of the same rows with TRL's collator."
+    import datasets
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    dls = chat_loaders(*CHATS)
+    if not (folder := DATA / f"chat-rows-{dls.store.id}").exists():
+        rows = (dls.collator([item]) for item in dls.train_ds)
+        lists = [{name: row[name][0].tolist() for name in ("input_ids", "labels")} for row in rows]
+        datasets.Dataset.from_list(lists).save_to_disk(folder)
+    collate = DataCollatorForLanguageModeling(pad_token_id=0)
+    peer = torch.utils.data.DataLoader(datasets.load_from_disk(folder), BS, shuffle=True, collate_fn=collate)
+    rounds = [[tokens_a_second(loader) / (BS * MAX_LEN) for loader in (dls.train, peer)] for _ in range(ROUNDS)]
+    own, theirs = map(median, zip(*rounds, strict=True))
+    return own, theirs
+
+
+def chat_pass(store: Any) -> tuple[float, float]:
+    "The RSS added up to batch 2,000, and the seconds to the first batch."
+    tokenizer("causal")  # so that the imports of transformers do not count
+    with Meter() as meter:
+        start = time.perf_counter()
+        next(batches := iter(loaders(store, None, "chat").train))
+        first = time.perf_counter() - start
+        sum(1 for _ in islice(batches, 2000))
+    return meter.added_mb, first
+
+
+def chats() -> None:
+    own, theirs = run_fresh(chat_rates).value
+    header = ["Batches a second", "datasets with TRL's collator", "Ours", "Ours is"]
+    publish("chat-speed", header, [["Chats", f"{theirs:,.0f}", f"{own:,.0f}", f"{own / theirs:.1f}×"]])
+
+
+def many_chats() -> None:
+    rows = []
+    for n_chats in (MANY_CHATS[0] // 10, MANY_CHATS[0]):
+        added, first = run_fresh(chat_pass, warm(chat_loaders(n_chats, MANY_CHATS[1]).store).path).value
+        rows.append([f"{n_chats:,}", f"{added:.0f} MB", f"{first:.2f} s"])
+    publish("chat-memory", ["Chats", "Memory added", "First batch"], rows)
+
+
 if __name__ == "__main__":
-    run_sections(__doc__, speed, memory)
+    run_sections(__doc__, speed, memory, chats, many_chats)

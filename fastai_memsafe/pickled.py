@@ -36,7 +36,9 @@ from .text.stored_dataset import Origins, StoredDataset, Task, TextDataset
 from .text.targets import Labels, Targets
 from .text.tokenizers.huggingface import HuggingFaceTokenizer
 from .text.tokenizers.special_tokens import SpecialTokens
-from .text.transformer.batches import RowDL, WindowDL
+from .text.transformer.batches import ChatDL, RowDL, WindowDL
+from .text.transformer.chat import ChatJoin, ChatTask
+from .text.transformer.chat_template import ChatTemplate
 from .text.transformer.chunked_head import Head
 from .text.transformer.classify import ClassifyTask
 from .text.transformer.embed import EmbedTask, no_targets
@@ -45,8 +47,10 @@ from .text.transformer.learner import TransformerLearner
 from .text.transformer.loaders import LazyTransformerDataLoaders
 from .text.transformer.masking import Masker
 from .text.transformer.model import LanguageModel, TransformerModel, parameter_groups
+from .text.transformer.noted import Noted, ParagraphJoin
 from .text.transformer.packed_tasks import CausalTask, MaskedTask
 from .text.transformer.packed_windows import WindowDataset
+from .text.transformer.pairs import PairJoin
 from .text.transformer.pooling import Pooling
 from .text.transformer.tasks import TransformerTask
 from .text.transformer.token_loss import TokenLoss, TokenRecorder
@@ -70,6 +74,7 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(LazyTransformerDataLoaders, Masker, RowDL, TransformerTask, WindowDataset, WindowDL),
     **_by_name(Pooling, TokenLoss, TokenRecorder, TransformerLearner, TransformerModel, parameter_groups),
     **_by_name(CausalTask, ClassifyTask, EmbedTask, FramedCorpus, Head, LanguageModel, MaskedTask),
+    **_by_name(ChatDL, ChatJoin, ChatTask, ChatTemplate, Noted, PairJoin, ParagraphJoin, Without),
     "_no_targets": no_targets,
 }
 

@@ -86,7 +86,7 @@ class SplitOptions:
         return random_split(store, 0.2 if self.valid_pct is None else self.valid_pct, self.seed)
 
     def result(self, store: TokenStore, split: Split, coder: Coder, columns: dict, **others: Any) -> SplitStore:
-        arguments = {name: getattr(self, name, None) for name in ("errors", "max_doc_size", "multiline")}
+        arguments = {name: getattr(self, name, None) for name in ("errors", "max_doc_size", "multiline", "name_col")}
         columns = {**columns, "reading": how_it_was_read(store, **arguments)}
         return SplitStore(store, split, coder, columns, wants_validation=self.valid_pct != 0, **others)
 
@@ -153,10 +153,14 @@ class TableInput(SplitOptions, StoreOptions):
     label_col: Any = None  # The same
     valid_col: Any = None  # A column that is true for the validation set
     ids_col: Any = None  # A column of token ids, in place of the text
+    name_col: Any = None  # A column that names each row, for `batch.items` and tables of predictions
+    join = None  # Not a keyword: a transformer's task sets it, to make one text of several columns
 
     def columns(self, default_label: str | int, labelled: bool) -> TextColumns:
         label_col = default_label if self.label_col is None and labelled else self.label_col
-        return TextColumns(self.text_col, label_col, self.valid_col, self.ids_col)
+        return TextColumns(
+            self.text_col, label_col, self.valid_col, self.ids_col, name_col=self.name_col, join=self.join
+        )
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,9 @@ __all__ = ['how_it_was_read', 'ReadOptions', 'make_test_set']
 import csv
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,6 +42,7 @@ _DECODING = ("encoding", "errors", "max_doc_size")
 def how_it_was_read(store: TokenStore, **arguments: Any) -> dict[str, Any]:
     "The options that `store` was read with: the factory's `arguments`, or else those that the store records."
     options = {name: store.recipe[name] for name in _DECODING if name in store.recipe} | options_in(store.recipe)
+    options |= {"name_col": names[0]} if isinstance(names := store.recipe.get("name_col"), list) else {}
     options |= {name: value for name, value in arguments.items() if value is not None}
     if options.get("errors") == "skip":
         del options["errors"]
@@ -52,6 +55,7 @@ class ReadOptions:
 
     text_col: Any = None  # By default the names that the training set had
     label_col: Any = None
+    name_col: Any = None
     format: str | None = None
     header: int | str | None = "infer"
     delimiter: str | None = None
@@ -74,7 +78,7 @@ class ReadOptions:
         "These options, with the training set's in place of those that were not given and that apply to `file`."
         training = dict(task.reading or {})
         is_alike = _is_path(file) and training.pop("ending", None) == ending_of(os.fspath(file))
-        names = [name for name in training if name not in self.given and (is_alike or name in _DECODING)]
+        names = [name for name in training if name not in self.given and (is_alike or name in (*_DECODING, "name_col"))]
         return replace(self, **{name: training[name] for name in names})
 
     def reader(self) -> TextReader:
@@ -182,17 +186,32 @@ def _label_columns(task: Task, with_labels: bool, options: ReadOptions) -> Any:
 def _dataset(task: Task, documents: list[Document], with_labels: bool, items: Any) -> TextDataset:
     "`documents`, whose texts are encoded already."
     labels = [label[0] if (label := document.label) and len(label) == 1 else label for document in documents]
-    return TextDataset(task, [document.text for document in documents], labels if with_labels else None, items)
+    dataset = TextDataset(task, [document.text for document in documents], labels if with_labels else None, items)
+    dataset.names = [(document.extras or {}).get("name") for document in documents]
+    return dataset
 
 
-def _encoded(task: Task, source: Source) -> list[Document]:
-    return [doc._replace(text=task.encode(doc.text, as_stored=True)) for doc in source.documents(0)]
+def _encoded(
+    task: Task, source_of: Callable[[TextColumns], Source], text_col: Any, label_col: Any, options: ReadOptions
+) -> list[Document]:
+    "The documents of a table, with their names if it has the training set's `name_col` or the one that was given."
+
+    def read(name_col: Any) -> list[Document]:
+        source = source_of(TextColumns(text_col, label_col, name_col=name_col, join=task.join))
+        return [doc._replace(text=task.encode(doc.text, as_stored=True)) for doc in source.documents(0)]
+
+    if "name_col" in options.given:
+        return read(options.name_col)
+    if isinstance(options.name_col, str):  # a position may mean another column here
+        with suppress(MissingColumn):
+            return read(options.name_col)
+    return read(None)
 
 
 def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool, options: ReadOptions) -> TextDataset:
     names = listify(options.text_col) or _text_columns(listify(task.text_col), df)
-    columns = TextColumns(names, _label_columns(task, with_labels, options), join=task.join)
-    documents = _encoded(task, FrameSource(df, columns, options.reader()))
+    label_col = _label_columns(task, with_labels, options)
+    documents = _encoded(task, lambda columns: FrameSource(df, columns, options.reader()), names, label_col, options)
     kept = df if len(documents) == len(df) else df.iloc[[document.line for document in documents]]
     return _dataset(task, documents, with_labels, kept)
 
@@ -208,12 +227,12 @@ def _from_tables(
     documents = []
     for table in tables:
         try:
-            documents += _encoded(task, source(table, TextColumns(names, label_col, join=task.join)))
+            documents += _encoded(task, partial(source, table), names, label_col, options)
         except MissingColumn as error:
             if options.text_col is not None or len(names) > 1:
                 raise
             try:
-                documents += _encoded(task, source(table, TextColumns("text", label_col, join=task.join)))
+                documents += _encoded(task, partial(source, table), "text", label_col, options)
             except MissingColumn:
                 raise error from None
     origins = [Origin(i, document.file, document.line) for i, document in enumerate(documents)]

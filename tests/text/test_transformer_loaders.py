@@ -167,6 +167,7 @@ def test_ready_made_ids_get_what_they_lack_and_no_more(tmp_path):
         ("causal", {"seq_len": 8}, "does not support seq_len=. Use max_len="),
         ("masked", {"mlm_probability": 0.2}, "Use mask_pct="),
         ("embed", {"valid_pct": 0.1}, "no split"),
+        ("embed", {"valid_batches": 2}, "Leave valid_batches= out"),
         ("causal", {"label_col": "label"}, "label_col= has no effect"),
         ("causal", {"mask_pct": 0.2}, "mask_pct= has no effect.*task='masked'"),
         ("masked", {"y_block": object}, "y_block= has no effect"),
@@ -213,6 +214,16 @@ def test_texts_that_spell_their_end_token_do_not_get_another():
     dls = loaders("causal", df=df, valid_pct=0, shuffle=False)
     assert joined(dls.train, 1) == ([6, 7, END] * 100)[1:]
     assert joined(dls.test_dl(df.text[96:98].tolist()), 1) == [7, END, 6, 7, END]
+
+
+@pytest.mark.parametrize("task", ["causal", "embed"])
+def test_several_columns_are_joined_by_a_blank_line(task):
+    tok = gpt_tokenizer()
+    tok.add_tokens(["\n\n"])
+    df = pd.DataFrame({"title": ["w0"] * 8, "body": ["w1 w2"] * 8})
+    dls = loaders(task, tok, df, text_col=["title", "body"], bs=1, max_len=4)
+    expected = tok("w0\n\nw1 w2").input_ids
+    assert dls.store[0].tolist() == dls.test_dl(df[:1]).one_batch()[0]["input_ids"][0].tolist() == expected
 
 
 def test_token_tags_do_not_pass_for_several_labels():

@@ -6,24 +6,34 @@
 __all__ = ['head_classes', 'outputs_named', 'match_classes', 'ClassifyTask']
 
 # %% ../../../nbs/api/text/transformer/classify.ipynb #88595e3a
+import json
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
 
+import pandas as pd
+import torch
 from fastai.data.block import CategoryBlock, MultiCategoryBlock
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.text.data import TensorText
+from fastcore.basics import listify
 
 from ...sampling.selections import Selection
 from ..source_options import SplitStore
+from ..store.token_store import TokenStore
 from ..stored_dataset import StoredDataset, TextDataset
 from ..targets import Labels, Targets, choose_block
+from ..tokenizers.huggingface import is_hugging_face
 from .batches import RowDL
 from .model import TransformerModel, trial_inputs, trial_logits
+from .noted import Noted
+from .pairs import PairEncoder, PairJoin, PairLayout, kept_lengths
 from .pretrained import load_json, load_model
-from .tasks import TransformerTask
+from .tasks import TransformerTask, padded
 
 # %% ../../../nbs/api/text/transformer/classify.ipynb #6d0d1e9d
 def head_classes(id2label: dict) -> list[str] | None:
@@ -63,12 +73,13 @@ class ClassifyTask(TransformerTask):
     name = "classify"
     auto_class = "AutoModelForSequenceClassification"
     loader: ClassVar[type] = RowDL
-    keywords = ("label_col", "labels", "y_block", "label_delim", "vocab")
+    keywords = ("label_col", "labels", "y_block", "label_delim", "vocab", "name_col")
     labelled = True
 
     y_block: Any = None
     label_delim: str | None = None
     vocab: Any = None  # The classes
+    input_names: list[str] | None = None  # The inputs that the tokenizer gives a model, if it says so
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +88,21 @@ class ClassifyTask(TransformerTask):
         if self.vocab is not None:
             self.y_block = (CategoryBlock if self.label_delim is None else MultiCategoryBlock)(vocab=self.vocab)
         choose_block(self.y_block, several=False)
+
+    def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
+        self.input_names = getattr(tok, "model_input_names", None)
+        if len(listify(options.get("text_col"))) != 2 or options.get("ids_col") is not None or not is_hugging_face(tok):
+            return super().prepare_reading(tok, options, accepted)
+        self.join = PairJoin()
+        return PairEncoder(tok, listify(options.pop("rules", None)))
+
+    def stored_join(self, name: str) -> Any:
+        return PairJoin() if name == str(PairJoin()) else super().stored_join(name)
+
+    def attach(self, data: SplitStore) -> None:
+        super().attach(data)
+        if self._takes_pairs and self.max_len < self._layout.n_added + 2:
+            raise ValueError(f"max_len={self.max_len} leaves no room for a pair beside its special tokens. Raise it.")
 
     def datasets(self, data: SplitStore) -> list[TextDataset]:
         labels = Labels(data.store, data.labels)
@@ -88,6 +114,55 @@ class ClassifyTask(TransformerTask):
     def loader_options(self) -> dict[str, Any]:
         assert self.targets
         return {"after_item": self.targets.item_tfms, "after_batch": self.targets.batch_tfms}
+
+    @property
+    def _takes_pairs(self) -> bool:
+        "Whether a document may be a pair. Ready-made ids are one if the tokenizer's separator stands inside them."
+        return isinstance(self.join, PairJoin) or (self.given_ids and bool(self._layout.between))
+
+    @cached_property
+    def _layout(self) -> PairLayout:
+        return PairLayout.of(self.tokenizer.backend)
+
+    def encode(self, text: str, as_stored: bool = False) -> Any:
+        return self._encode_pair(json.loads(text)) if isinstance(self.join, PairJoin) else super().encode(text)
+
+    def encode_item(self, item: Any) -> Noted | None:
+        if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(text, str) for text in item):
+            return self._encode_pair(item) if self._takes_pairs else None
+        if isinstance(self.join, PairJoin) and not isinstance(item, pd.Series):
+            raise TypeError(f"This model takes a pair of texts, such as ('a question', 'an answer'), not {item!r:.60}.")
+        return None
+
+    def _encode_pair(self, texts: Sequence[str]) -> Noted:
+        n_before, n_after = len(self.tokens.before), len(self.tokens.after)
+        first, second = (ids[n_before : len(ids) - n_after] for ids in map(self.coder.encode, texts))
+        return Noted(self._layout.joined(first, second), len(first))
+
+    def item(self, ids: Any, store: TokenStore | None, doc: int) -> tuple:
+        if isinstance(ids, Noted):
+            pair = self._layout.split(ids.ids, ids.note)
+        elif store is not None and "first_len" in store.extras:
+            pair = self._layout.split(ids, store.extras["first_len"][doc])
+        elif not self.given_ids or (pair := self._layout.find(self.text_of(ids))) is None:  # type: ignore[assignment]
+            return super().item(ids, store, doc)
+        lens = kept_lengths(len(pair[0]), len(pair[1]), self.max_len - self._layout.n_added)
+        row = self._layout.joined(*map(self.truncated, pair, lens))
+        return (
+            TensorText(torch.from_numpy(row if len(row) else self.row(row)), segments=self._layout.segments(*lens)),
+        )
+
+    def collate(self, items: Sequence[tuple]) -> tuple:
+        inputs, *targets = super().collate(items)
+        if self._takes_pairs and self._takes_segments:
+            segments = [getattr(row, "segments", ()) for row, *_ in items]
+            inputs["token_type_ids"] = padded(segments, 0, inputs["input_ids"].shape[1], self.tokens.pads_left)
+        return inputs, *targets
+
+    @property
+    def _takes_segments(self) -> bool:
+        names = self.input_names or self.tokenizer.settings.get("model_input_names")
+        return "token_type_ids" in names if names else bool(self._layout.between) and any(map(any, self._layout.types))
 
     @property
     def classes(self) -> list | None:
@@ -123,6 +198,9 @@ class ClassifyTask(TransformerTask):
                 f"it with `{self.auto_class}` and num_labels={dls.c}."
             )
         return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_layout"}
 
     def predict(self, learn: Any, item: Any, *args: Any, **kwargs: Any) -> tuple:
         "The label, its index and the probabilities, as in fastai."

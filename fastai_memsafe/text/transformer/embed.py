@@ -41,6 +41,12 @@ def lower_casing(tok: Any) -> Any:
     return tok
 
 # %% ../../../nbs/api/text/transformer/embed.ipynb #34461320
+_SPLITTING = (
+    *("valid_pct", "valid_col", "valid_files", "valid_ds", "splitter", "train", "valid"),
+    *("weights", "epoch_batches", "valid_batches"),
+)
+
+
 @dataclass(kw_only=True)
 class EmbedTask(TransformerTask):
     "Gives each document a vector. There is no split and nothing to train."
@@ -48,14 +54,14 @@ class EmbedTask(TransformerTask):
     name = "embed"
     auto_class = "AutoModel"
     loader: ClassVar[type] = RowDL
-    keywords = ("prompt",)
+    keywords = ("prompt", "name_col")
 
     prompt: str | None = None  # Put before each text; by default the model's own
     max_len_given: bool = True
 
     def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
         tok = super().prepare_reading(tok, options, accepted)
-        for name in ("valid_pct", "valid_col", "valid_files", "valid_ds", "splitter", "weights", "train", "valid"):
+        for name in _SPLITTING:
             if options.get(name) is not None:
                 raise TypeError(f"task='embed' has no split: `dls.valid` has every document. Leave {name}= out.")
         options |= {"valid_pct": 0} | ({"pool_splits": True} if "pool_splits" in accepted else {})

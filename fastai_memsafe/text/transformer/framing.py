@@ -17,7 +17,7 @@ from fastai.text.data import TensorText
 from ...base.arrays import ArrayFile, ArrayReader
 from ...base.console import Progress
 from ...base.files import drafted, read_json, write_json
-from ...identity.digest import digest
+from ...identity.hashing import digest
 from ...sampling.stream import Pieces
 from ..corpus import SweptCorpus, TokenBlock
 from ..store.token_store import TokenStore

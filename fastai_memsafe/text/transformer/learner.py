@@ -75,7 +75,7 @@ class TransformerLearner(Learner):
         return {name: rows[order] for name, rows in inputs.items()}, *others
 
     def predict(self, item: Any, *args: Any, **kwargs: Any) -> Any:
-        "For one text: its label as in fastai, its continuation, the text with its masks filled, or its vector."
+        "For one text: its label as in fastai, its continuation or answer, its masks filled, or its vector."
         return self.dls.task.predict(self, item, *args, **kwargs)
 
     def save_pretrained(self, folder: str | os.PathLike) -> Path:

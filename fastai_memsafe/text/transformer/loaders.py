@@ -33,6 +33,7 @@ from ..tokenizers.encoders import make_encoder
 from ..tokenizers.huggingface import HuggingFaceTokenizer
 from ..tokenizers.special_tokens import SpecialTokens
 from .batches import DrawnDataset
+from .chat import ChatTask
 from .classify import ClassifyTask
 from .embed import EmbedTask
 from .packed_tasks import CausalTask, MaskedTask
@@ -40,9 +41,9 @@ from .pretrained import load_tokenizer
 from .tasks import TransformerTask
 
 # %% ../../../nbs/api/text/transformer/loaders.ipynb #e8370ed7
-TaskName = Literal["causal", "masked", "classify", "embed"]
+TaskName = Literal["causal", "masked", "chat", "classify", "embed"]
 TASKS: dict[str, type[TransformerTask]] = {
-    task.name: task for task in (CausalTask, MaskedTask, ClassifyTask, EmbedTask)
+    task.name: task for task in (CausalTask, MaskedTask, ChatTask, ClassifyTask, EmbedTask)
 }
 
 
@@ -115,7 +116,7 @@ class LazyTransformerDataLoaders(DataLoaders):
         path: str | os.PathLike,  # Holds text files at any depth, each labelled with the name of its folder
         tok: Any,  # A Hugging Face tokenizer, or its name or folder
         *,
-        task: TaskName,  # 'causal', 'masked', 'classify' or 'embed'
+        task: TaskName,  # 'causal', 'masked', 'chat', 'classify' or 'embed'
         max_len: int | None = None,  # The most tokens in a row; by default the tokenizer's
         **kwargs: Any,  # As for `LazyTextDataLoaders`, and the task's own
     ) -> Self:
@@ -194,6 +195,7 @@ class LazyTransformerDataLoaders(DataLoaders):
         tok = load_tokenizer(tok) if isinstance(tok, str | os.PathLike) else tok
         tok = task.prepare_reading(tok, kwargs, {field.name for field in fields(reader)})
         reading = reader.take_from(kwargs)
+        reading.join = task.join
         refuse_unknown(kwargs, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTransformerDataLoaders")
         if reader is not StoreInput:  # before hours of tokenizing
             _check_tokenizer(task, None if tok is None else make_encoder(tok).transform())

@@ -87,6 +87,9 @@ class TransformerTask(Task):
         self.coder = data.coder
         vars(self).update(data.columns)
         self.given_ids = data.store.tokenizer_entry is None or self.text_col == []
+        join = data.store.recipe.get("join", "")
+        is_fastais = not join and len(self.text_col or ()) > 1  # an older store, whose columns have `xxfld`
+        self.join = None if is_fastais else self.stored_join(join)
 
     def stored_join(self, name: str) -> Any:
         "What makes a test set's text of its columns, if the store's recipe gives its own this `name`."
@@ -168,7 +171,9 @@ class TransformerTask(Task):
         self.to_save(model.hf_model).save_pretrained(folder)
         has_segments = getattr(model.hf_model.config, "type_vocab_size", 0) > 1
         names = ["input_ids", *["token_type_ids"] * has_segments, "attention_mask"]
-        as_transformers(self.tokenizer, model_input_names=names).save_pretrained(folder)
+        as_transformers(self.tokenizer, model_input_names=getattr(self, "input_names", None) or names).save_pretrained(
+            folder
+        )
 
     def to_save(self, hf_model: Any) -> Any:
         "`hf_model` in the form in which it is saved."
