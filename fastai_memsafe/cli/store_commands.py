@@ -65,8 +65,8 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
     add("--multiline", action="store_true", default=None, help="for CSV: a quoted text of several lines is one row")
     add("--pool-splits", action="store_true", help="read files named for different splits as one set")
     add("--encoding", help="for files without a byte-order mark (default: UTF-8)")
-    add("--errors", choices=["strict", "replace", "ignore", "skip"], default="strict", help="for unreadable text")
-    add("--max-doc-size", default="8MB", metavar="SIZE", help="the largest document (default: 8MB)")
+    add("--errors", choices=["strict", "replace", "ignore", "skip"], help="for unreadable text (default: strict)")
+    add("--max-doc-size", metavar="SIZE", help="the largest document (default: 8MB)")
 
     add = tokenize.add_argument_group("tokens").add_argument
     add("--tokenizer", help="spacy (default), sentencepiece, or a Hugging Face model's name or folder")
@@ -82,23 +82,27 @@ def _refuse(args: argparse.Namespace, names: str, reason: str) -> None:
             raise ValueError(f"Leave out --{name.replace('_', '-')}: {reason}.")
 
 
-def _source(args: argparse.Namespace, reader: Any) -> Any:
-    from fastai_memsafe.sources.delimited import CsvOptions
-    from fastai_memsafe.sources.file_sources import FileSource, FolderSource
+def _keywords(args: argparse.Namespace) -> dict[str, Any]:
+    "The flags that were given, as the keywords of the factories."
+    keywords = {name: value for name, value in vars(args).items() if value is not None}
+    keywords |= {"header": None} if args.no_header else {}
+    keywords |= {"quoting": csv.QUOTE_NONE} if args.no_quotes else {}
+    return keywords | ({"delimiter": "\t"} if args.delimiter == r"\t" else {})
+
+
+def _source(args: argparse.Namespace) -> Any:
+    from fastai_memsafe.sources.file_sources import FolderSource
+    from fastai_memsafe.sources.reading_options import FileOptions
     from fastai_memsafe.text.text_columns import TextColumns
 
+    options = FileOptions.take_from(_keywords(args))
     if len(args.sources) == 1 and os.path.isdir(args.sources[0]):
         of_tables = "text_col label_col valid_col valid_files ids_col format field delimiter no_header no_quotes"
         _refuse(args, f"{of_tables} multiline pool_splits", "the source is a folder")
-        return FolderSource(args.sources[0], reader, args.extensions)
-    delimiter = "\t" if args.delimiter == r"\t" else args.delimiter
-    quoting = csv.QUOTE_NONE if args.no_quotes else csv.QUOTE_MINIMAL
-    dialect = CsvOptions(None if args.no_header else "infer", delimiter, quoting, args.multiline)
-    columns = TextColumns(
-        args.text_col or (0 if args.no_header else "text"), args.label_col, args.valid_col, args.ids_col
-    )
-    options = {"valid_files": args.valid_files, "extensions": args.extensions, "field": args.field}
-    return FileSource(args.sources, columns, reader, dialect, args.format, pool_splits=args.pool_splits, **options)
+        return FolderSource(args.sources[0], options.reader(), options.extensions)
+    text_col = args.text_col or (0 if args.no_header else "text")
+    columns = TextColumns(text_col, args.label_col, args.valid_col, args.ids_col)
+    return options.file_source(args.sources, columns, valid_files=args.valid_files, pool_splits=args.pool_splits)
 
 # %% ../../nbs/api/cli/store_commands.ipynb #e9476461
 def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any, Any]:
@@ -130,8 +134,8 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
 def _tokenize(args: argparse.Namespace) -> None:
     from fastai_memsafe.text.store.options import StoreOptions
 
-    options = StoreOptions.take_from({name: value for name, value in vars(args).items() if value is not None})
-    source = _source(args, options.reader())
+    options = StoreOptions.take_from(_keywords(args))
+    source = _source(args)
     with tempfile.TemporaryDirectory() as cache_dir, ExitStack() as stack:
         if args.scheduler:
             _refuse(args, "n_workers", "the scheduler's workers do the work")

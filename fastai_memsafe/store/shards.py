@@ -16,9 +16,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..base.arrays import ArrayReader, open_for_scattered_reads, pread
+from ..base.arrays import open_for_scattered_reads, pread
 from ..base.files import sync
 from ..base.sizes import MB
+from .joined import JoinedReader
 
 # %% ../../nbs/api/store/shards.ipynb #0cc0f6b8
 MAX_SHARD_FILES = 32
@@ -75,7 +76,7 @@ def write_shard(path: Path, arrays: Iterable[np.ndarray], header: bytes = b"") -
     return Shard(path.name, len(header), n_values, checksum.hexdigest())
 
 # %% ../../nbs/api/store/shards.ipynb #d6e40373
-class ShardReader(ArrayReader):
+class ShardReader(JoinedReader):
     "The values of `shards` in `folder`, as one flat sequence."
 
     def __init__(self, folder: Path, shards: Iterable[tuple], dtype: DTypeLike) -> None:
@@ -101,20 +102,10 @@ class ShardReader(ArrayReader):
     def read(self, start: int, stop: int) -> np.ndarray:
         number, width = bisect_right(self._inner, start), self.dtype.itemsize
         if stop > self.bounds[number + 1]:
-            return self.gather(np.array([start]), np.array([stop - start]))
+            return super().read(start, stop)
         size = int(stop - start) * width
         return self._values(pread(int(self.fds[number]), size, int(self.shifts[number]) + int(start) * width), size)
 
-    def gather(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        if len(starts) > 1 and np.array_equal(starts[1:], (starts + counts)[:-1]):
-            starts, counts = starts[:1], counts.sum(keepdims=True)
-        inner = self.bounds[1:-1]
-        numbers = inner.searchsorted(starts, side="right")
-        stops = starts + counts
-        if (stops > self.bounds[numbers + 1]).any():  # cut each read at the ends of the shards that it crosses
-            n_pieces = np.maximum(inner.searchsorted(stops) - numbers, 0) + 1
-            numbers = np.repeat(numbers - (n_pieces.cumsum() - n_pieces), n_pieces) + np.arange(n_pieces.sum())
-            starts = np.maximum(np.repeat(starts, n_pieces), self.bounds[numbers])
-            counts = np.minimum(np.repeat(stops, n_pieces), np.append(inner, stops.max())[numbers]) - starts
+    def _read_pieces(self, numbers: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         width = self.dtype.itemsize
         return self._read_all(self.fds[numbers].tolist(), self.shifts[numbers] + starts * width, counts * width)
