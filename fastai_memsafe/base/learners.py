@@ -19,6 +19,7 @@ from fastai.learner import Learner, Recorder, ValueMetric
 from fastai.torch_core import get_model
 from fastcore.foundation import L
 from fastcore.imports import noop
+from torch import nn
 
 # %% ../../nbs/api/base/learners.ipynb #4f2803c3
 @contextmanager
@@ -69,7 +70,8 @@ def outside_a_fit(learn: Learner, cbs: Iterable[Callback]) -> Iterator[None]:
         recorder = Recorder()
         recorder.loss = ValueMetric(lambda: math.nan, "loss")  # a mean would wait for the GPU in each batch
         learn.add_cbs([recorder, *cbs])
-        learn.model = get_model(learn.model)
+        if not isinstance(learn.model, nn.DataParallel) or hasattr(learn.model.module, "reset"):
+            learn.model = get_model(learn.model)  # the ranks' wrapper would wait for them, and replicas keep no state
         learn.logger, learn.create_mbar = noop, False
         try:
             learn(["before_fit", "before_epoch"])

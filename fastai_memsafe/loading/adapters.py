@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.data.load import DataLoader
-from fastai.text.data import LMDataLoader
+from fastai.text.data import LMDataLoader, SortedDL
 from fastai.torch_core import to_device
 from fastcore.imports import IN_NOTEBOOK, noop
 from fastcore.xtras import ReindexCollection
@@ -41,6 +41,7 @@ class Adapter:
     fixed: str | None = unplannable  # Why its number of workers must stay
     is_loader = False  # Whether it is a loader of fastai or PyTorch, and so has a `dataset`
     is_ours = False  # Whether it is a `PlannedLoader`
+    is_sorted = False  # Whether it sorts its texts by length, the longest first
     collator: str | None = None  # The attribute of `maker` that joins items into a batch
     context: BaseContext | None = None  # How it starts workers, if not in Python's default way
 
@@ -173,6 +174,7 @@ class FastaiAdapter(Adapter):
     def __init__(self, dl: DataLoader, inner: DataLoader | None = None) -> None:
         super().__init__(dl)
         self.settings, self.inner = worker_settings(dl), inner
+        self.is_sorted = isinstance(dl, SortedDL)
         # Only fastai's own `DistributedDL` is known to leave the loading to the loader inside it.
         self.maker = inner if inner is not None and type(dl).__module__ == "fastai.distributed" else dl
         self.unplannable, self.fixed = self._why_unplannable(), self._why_fixed()

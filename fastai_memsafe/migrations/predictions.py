@@ -30,7 +30,7 @@ from ..preds.naming import namer_of
 from ..preds.outputs.journal import Ledger, Status, journals_in
 from ..preds.outputs.own_files import OwnFile
 from ..preds.outputs.published import ERRORS, save_ledger
-from ..preds.outputs.row_files import Table
+from ..preds.outputs.row_files import RowFiles
 from ..preds.outputs.rows import NAMES, Rows, names_as_rows
 from ..preds.outputs.scratch import Record, Spool
 from ..preds.outputs.table_order import unpack
@@ -91,7 +91,7 @@ def _records(*journals: Path) -> Iterator[Record]:
 
 # %% ../../nbs/api/migrations/predictions.ipynb #8e0a0ae2
 def _table_rows(work: Path, step: int) -> Iterator[Rows]:
-    with suppress(OSError, ValueError, TypeError, KeyError), closing(Table(work)) as table:
+    with suppress(OSError, ValueError, TypeError, KeyError), closing(RowFiles(work)) as table:
         layout = read_json(work / "layout.json")
         table.set_layout(layout["fields"], layout["columns"])
         for name in table.columns:

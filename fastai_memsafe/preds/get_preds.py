@@ -17,12 +17,12 @@ from fastcore.basics import patch
 
 from ..base.nests import leaves, map_leaves
 from ..base.ranks import rank_group
-from .borrowing import borrowed
 from .dropped import Dropped, advice_on_broken_items
 from .job import Job
+from .learner_step import predicting
 from .loop import Loop
 from .outputs.to_tensors import Gather
-from .whole_pass import whole_loader
+from .pass_plan import loader_to_predict
 
 # %% ../../nbs/api/preds/get_preds.ipynb #d96b657a
 def _is_metric(given: Any) -> bool:
@@ -56,7 +56,7 @@ def run_job(job: Job, reducer: Any, predict: Callable, cbs: Any = None) -> Any:
     reducers = leaves(nest)
     if not reducers or len(set(map(id, reducers))) < len(reducers):
         raise ValueError("A list or dict of reducers needs at least one, and may hold each only once.")
-    with borrowed(job.loop.learn, cbs), advice_on_broken_items():
+    with predicting(job.loop.learn, cbs), advice_on_broken_items():
         results = iter(job.run(reducers, predict))
     return map_leaves(lambda _: next(results), nest)
 
@@ -78,5 +78,5 @@ def get_preds_streamed(
 ) -> Any:
     "Predict on every item, one batch at a time, and return the reducer's result."
     loop = Loop(self, rank_group(shard), Dropped(on_skip, on_error), act, layer, per_item)
-    plan = loop.plan(whole_loader(self.dls, ds_idx, dl))
+    plan = loop.plan(loader_to_predict(self.dls, ds_idx, dl))
     return run_job(Job(loop, plan), reducer, partial(loop.run, plan), cbs)

@@ -16,17 +16,17 @@ import numpy as np
 import torch
 from fastai.interpret import ClassificationInterpretation
 from fastai.learner import Learner
-from fastai.text.data import SortedDL
 from fastcore.foundation import L
 from sklearn.metrics import classification_report
 from torch import Tensor
 
 import fastai_memsafe.preds.get_preds  # noqa: F401
 from ..loading.adapters import adapt
-from .batch import PredBatch, map_tensors
+from .batch import PredBatch
+from .learner_step import map_tensors
 from .naming import class_names
+from .pass_plan import LoaderSequence, loader_to_predict
 from .reducers import ConfusionCounts, Fold, NotSingleLabelError
-from .whole_pass import LoaderSequence, whole_loader
 
 # %% ../../nbs/api/preds/interpret.ipynb #c514f7ab
 class _CountsIfAny(ConfusionCounts):
@@ -77,7 +77,7 @@ class StreamedInterpretation(ClassificationInterpretation):
         shard: bool = True,
     ) -> Self:
         "Predict on every item, once."
-        dl, reducers = whole_loader(learn.dls, ds_idx, dl), [lambda batch: batch.losses, _CountsIfAny()]
+        dl, reducers = loader_to_predict(learn.dls, ds_idx, dl), [lambda batch: batch.losses, _CountsIfAny()]
         if isinstance(dl, LoaderSequence):
             raise TypeError("An interpretation loads items again, so it needs one loader, not a sequence of them.")
         options = {"act": act, "on_skip": on_skip, "on_error": on_error, "shard": shard}
@@ -94,7 +94,7 @@ class StreamedInterpretation(ClassificationInterpretation):
         dl.before_iter()
         items = [dl.do_item(range(dl.n)[i]) for i in positions]
         order = np.arange(len(items))
-        if isinstance(dl, SortedDL) and isinstance(items[0][0], Tensor):  # the text classifier needs the longest first
+        if adapt(dl).is_sorted and isinstance(items[0][0], Tensor):  # the text classifier needs the longest first
             order = np.argsort([-len(item[0]) for item in items], kind="stable")
         data = adapt(dl).finish(dl.do_batch([items[i] for i in order]))
         parts = Fold(lambda _, b: (b.inputs, b.preds, b.targs, b.decoded, b.losses), None)

@@ -23,7 +23,7 @@ from .batch import UNKNOWN_POSITIONS, PredBatch
 from .dropped import ItemError, check_failures, warn_of_failures
 from .job_identity import batching_of, items_digest, weights_digest
 from .loop import Deliver, Loop, Wanted, is_stateful
-from .outputs.samples import Replay
+from .outputs.samples import BatchReplay
 from .reducers import Reducer
 
 # %% ../../nbs/api/preds/job.ipynb #1951392f
@@ -60,7 +60,7 @@ class Job:
         self.stateful = plan.windows is not None or is_stateful(loop.learn.model)
         self.cleanup = ExitStack()  # Closed when the job ends, however it ends
         self.folders: set[Path] = set()  # Those that reducers write to
-        self.replays: list[Replay] = []  # Of the reducers that resume
+        self.replays: list[BatchReplay] = []  # Of the reducers that resume
         self.errors: list[ItemError] = []  # Of all ranks, once the pass is over
         self.whole_plan: Plan = getattr(plan, "whole", plan)  # Of all ranks, unless they share each batch
         self._turns = WHOLE if plan.windows else self.ranks.share  # A language model's ranks share each batch

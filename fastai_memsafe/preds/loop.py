@@ -24,17 +24,18 @@ from torch import Tensor, nn
 from ..base.console import Progress
 from ..base.generators import generators_restored
 from ..base.nests import batch_size, leaves, map_leaves
-from ..base.ranks import RankGroup
+from ..base.ranks import RankGroup, current_share
 from ..loading.adapters import adapt
 from ..loading.epoch import Epoch
 from ..loading.passes import LoaderPass, coming_pass, put_back
 from ..loading.plan import Batch, PickedPlan, Plan
-from .batch import PassInfo, PredBatch, map_tensors
+from .batch import PassInfo, PredBatch
 from .dict_batches import as_tuple
 from .dropped import Dropped
+from .learner_step import map_tensors
 from .naming import class_names, namer_of, plain_names
+from .pass_plan import SequencePlan, plan_pass
 from .trials import ListReader, other_rows, pick_rows
-from .whole_pass import SequencePlan, plan_pass
 
 # %% ../../nbs/api/preds/loop.ipynb #5a33759d
 def is_stateful(model: nn.Module) -> bool:
@@ -58,6 +59,16 @@ def _snapshot(t: Tensor) -> Tensor:
     return t.to(torch.float32 if t.dtype in (torch.float16, torch.bfloat16) else t.dtype, copy=True)
 
 
+def _move_to_own_device(learn: Learner, dl: Any) -> None:
+    "Loaders that were made before the rank chose its GPU have GPU 0, and fastai puts the model where they are."
+    accelerate = sys.modules.get("accelerate.state")
+    if accelerate and accelerate.is_initialized() and current_share().world > 1:
+        own = accelerate.PartialState().device
+        for loader in learn.dls, dl:
+            if getattr(loader, "device", None) is not None and torch.device(loader.device).type == own.type != "cpu":
+                loader.to(own)
+
+
 def _autocasting() -> list[bool]:
     return [torch.is_autocast_enabled(device) for device in ("cuda", "cpu")]
 
@@ -67,7 +78,7 @@ Wanted = Callable[[int, Any], bool]  # Whether to predict the batch with this nu
 
 
 class Loop:
-    "Runs passes on `learn`, which must be `borrowed`."
+    "Runs passes on `learn`, inside `with predicting(learn)`."
 
     def __init__(
         self,
@@ -93,7 +104,8 @@ class Loop:
         self._layer_outputs: dict[str, list] = {name: [] for name in leaves(self.layer) if name is not None}
 
     def plan(self, dl: Any) -> Plan:
-        "This rank's share of a pass over `dl`."
+        "This rank's share of a pass over `dl`, on its own device."
+        _move_to_own_device(self.learn, dl)
         return plan_pass(dl, self.ranks.share, self.dropped.drops_skipped, self.dropped.drops_errors)
 
     def run(self, plan: Plan, deliver: Deliver, wanted: Wanted | None = None) -> None:
@@ -139,7 +151,7 @@ class Loop:
         self.loaded = loaded
         try:
             is_dict = isinstance(loaded.data, Mapping)
-            with as_tuple(learn.model, loaded.data) if is_dict else nullcontext(loaded.data) as data:
+            with as_tuple(get_model(learn.model), loaded.data) if is_dict else nullcontext(loaded.data) as data:
                 learn.one_batch(loaded.number, data)
             if "step" not in taken:
                 self.dropped.skip(plan, loaded.idxs, "was in a batch that a callback cancelled")
@@ -193,15 +205,23 @@ class Loop:
             run_trial,
         )
         with torch.no_grad(), ExitStack() as stack:
-            if self._layer_outputs and "torch._dynamo" in sys.modules:  # a compiled graph does not call new hooks
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for name, outputs in self._layer_outputs.items():
-                stack.enter_context(learn.model.get_submodule(name).register_forward_hook(partial(_keep, outputs)))
+            if self._layer_outputs:
+                self._watch_layers(stack)
             learn("before_validate")
             current = coming_pass(learn)
             put_back(learn)
             yield current
             learn("after_validate")
+
+    def _watch_layers(self, stack: ExitStack) -> None:
+        "Keep the outputs of the chosen layers until `stack` closes."
+        learn = self.learn
+        stack.callback(setattr, learn, "model", learn.model)
+        learn.model = get_model(learn.model)  # under `DataParallel` a layer would run once on each GPU
+        if "torch._dynamo" in sys.modules:  # a compiled graph does not call new hooks
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for name, outputs in self._layer_outputs.items():
+            stack.enter_context(learn.model.get_submodule(name).register_forward_hook(partial(_keep, outputs)))
 
     def _take_layers(self) -> dict[str, Any]:
         for name, outputs in self._layer_outputs.items():

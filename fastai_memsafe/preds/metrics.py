@@ -22,7 +22,8 @@ from torch import Tensor, nn
 
 from ..base.nests import leaves
 from ..loading.token_means import accumulate_over_tokens
-from .batch import PredBatch, class_axis, detach_locally
+from .batch import PredBatch, class_axis
+from .learner_step import detach_locally
 from .reducers import Reducer
 
 # %% ../../nbs/api/preds/metrics.ipynb #b42b1acc

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ..identity.hashing import digest
-from .batch import PredBatch, class_axis, to_cpu
+from .batch import PredBatch, class_axis
+from .learner_step import to_cpu
 
 # %% ../../nbs/api/preds/reducers.ipynb #73cea9fc
 class Reducer:

@@ -17,13 +17,14 @@ from fastcore.basics import getcallable, patch
 from torch import Tensor
 
 from ..base.ranks import rank_group
-from .batch import PredBatch, Step
+from .batch import PredBatch
 from .dropped import Dropped
 from .get_preds import run_job
 from .job import Job
+from .learner_step import Step
 from .loop import Deliver, Loop, Wanted
 from .outputs.scratch import Spool, check_temp_space, expected_bytes
-from .whole_pass import whole_loader
+from .pass_plan import loader_to_predict
 
 # %% ../../nbs/api/preds/tta.ipynb #48ab51a6
 _TINY = torch.finfo(torch.float32).tiny
@@ -153,7 +154,7 @@ def tta_streamed(
     if n < 1:
         raise ValueError(f"`n` must be at least 1, not {n}. Without augmentation, use `get_preds_streamed`.")
     loop = Loop(self, rank_group(shard), Dropped(on_skip, on_error))
-    dl = whole_loader(self.dls, ds_idx, dl)
+    dl = loader_to_predict(self.dls, ds_idx, dl)
     if not hasattr(getattr(dl, "dataset", None), "set_split_idx"):
         raise TypeError("Test-time augmentation needs a loader over fastai `Datasets`, which can switch transforms.")
     if item_tfms is not None or batch_tfms is not None:

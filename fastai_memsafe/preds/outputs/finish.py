@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from ...base.arrays import ArrayFile
 from ...base.files import check_space
 from ...base.sizes import MB
-from .row_files import Column, Places, Table
+from .row_files import ColumnLayout, Places, RowFiles
 
 # %% ../../../nbs/api/preds/outputs/finish.ipynb #cb4d26c8
 _CHUNK_ROWS = 2**15
@@ -29,7 +29,7 @@ class Finisher:
 
     def __init__(
         self,
-        table: Table,
+        table: RowFiles,
         keep: np.ndarray,  # By position
         remedy: str,  # What to advise if the disk is too small
         check_in: Callable[[], None] = lambda: None,  # Called during a long copy, so that waiting ranks do not time out
@@ -78,19 +78,19 @@ class Finisher:
                 self.check_in()
             file.finish(n_rows, sync=False)
 
-    def _add_header(self, name: str, column: Column) -> None:
+    def _add_header(self, name: str, column: ColumnLayout) -> None:
         self.files[f"{name}.npy"] = path = self.table.folder / f"{name}.rows"
         windows = self.table.windows
         n_rows, *shape = (windows.bs, windows.row_len) if windows and column.per_token else (self.n_rows,)
         with ArrayFile(path, column.dtype, (*shape, *column.shape)) as file:
             file.finish(n_rows, sync=False)
 
-    def _close_gaps(self, name: str, column: Column) -> None:
+    def _close_gaps(self, name: str, column: ColumnLayout) -> None:
         self._make_room(f"{name}.npy", self.n_rows * math.prod(column.shape), column)
         chunks = (self.table.values(name, at).reshape(len(at.starts), *column.shape) for at in self._places(name))
         self._write(name, column.dtype, column.shape, chunks)
 
-    def _write_ragged(self, name: str, column: Column) -> None:
+    def _write_ragged(self, name: str, column: ColumnLayout) -> None:
         def offsets() -> Iterator[np.ndarray]:
             yield (ends := np.zeros(1, np.int64))
             for places in self._places(name):
@@ -101,6 +101,6 @@ class Finisher:
         self._write(f"{name}.offsets", np.int64, (), offsets())
         self._write(f"{name}.shapes", np.int64, (len(column.shape),), (at.shapes for at in self._places(name)))
 
-    def _make_room(self, name: str, n_values: int, column: Column) -> None:
+    def _make_room(self, name: str, n_values: int, column: ColumnLayout) -> None:
         (self.table.folder / name).unlink(missing_ok=True)  # an earlier attempt's
         check_space(self.table.folder, n_values * np.dtype(column.dtype).itemsize, self.remedy)

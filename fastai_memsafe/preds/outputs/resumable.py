@@ -25,9 +25,9 @@ from ..batch import PredBatch
 from ..dropped import ItemError, check_failures
 from ..job import Job, RowReducer
 from .earlier_rows import EarlierRows, Start
-from .journal import Entry, Ledger, Status, entries_in, journals_in
+from .journal import JournalEntry, Ledger, Status, entries_in, journals_in
 from .published import save_ledger
-from .samples import Replay, first_middle_last, is_sampled, take_sample
+from .samples import BatchReplay, first_middle_last, is_sampled, take_sample
 from .scratch import Spool, grown
 
 # %% ../../../nbs/api/preds/outputs/resumable.ipynb #d3ffabdc
@@ -59,7 +59,7 @@ class Output(RowReducer):
     def sync(self) -> None:
         "Wait until the rows that are not in the journal itself would survive a power cut."
 
-    def is_intact(self, entry: Entry) -> bool:
+    def is_intact(self, entry: JournalEntry) -> bool:
         "Whether the rows of an earlier attempt's `entry` are still as they were written."
         return True
 
@@ -157,7 +157,7 @@ class Resumable(Output):
     def log(self, positions: np.ndarray, arrays: Sequence[np.ndarray] = (), **note: Any) -> None:
         "Add an entry to this rank's journal and to its ledger."
         assert self._journal
-        entry = Entry(positions, self.stamps[positions] if len(self.stamps) else self.stamps, arrays, note)
+        entry = JournalEntry(positions, self.stamps[positions] if len(self.stamps) else self.stamps, arrays, note)
         self.ledger.add(entry)
         if self.job.plan.mark[0]:  # only a later attempt's ledger needs it
             note["mark"] = self.job.plan.mark
@@ -168,13 +168,13 @@ class Resumable(Output):
         self.log(positions, arrays, status=Status.PREDICTED, rows=rows, **self._news)
         self._news = {}
 
-    def entries(self, *journals: Path) -> Iterator[Entry]:
+    def entries(self, *journals: Path) -> Iterator[JournalEntry]:
         "The entries of `journals`. Reading them may take long, so the other ranks hear from this one meanwhile."
         for entry in entries_in(*journals):
             yield entry
             self.job.ranks.check_in()
 
-    def latest_rows(self, keep: np.ndarray) -> Iterator[tuple[Entry, np.ndarray]]:
+    def latest_rows(self, keep: np.ndarray) -> Iterator[tuple[JournalEntry, np.ndarray]]:
         "The entries with the rows to `keep`, each with a mask of those that no later journal has."
         wanted = keep.copy()
         for entry in self.entries(*reversed(journals_in(self.folder.work))):
@@ -191,10 +191,10 @@ class Resumable(Output):
             warnings.warn(f"{self.path} is in RAM (tmpfs), so the result will be too. Choose a disk.", stacklevel=2)
         return EarlierRows(self).take_over()
 
-    def _replay(self, has_same_code: bool) -> Replay:
+    def _replay(self, has_same_code: bool) -> BatchReplay:
         own = {self.job.own_number(number): sample for number, sample in sorted(self.ledger.samples.items())}
         numbers = first_middle_last([number for number in own if number is not None])
-        return Replay(self.path, {n: Replayed(**own[n]) for n in numbers}, not len(self.stamps), has_same_code)
+        return BatchReplay(self.path, {n: Replayed(**own[n]) for n in numbers}, not len(self.stamps), has_same_code)
 
     def _open_journal(self) -> None:
         path = self.folder.work / f"{self.attempt}-{self.job.ranks.share.rank:06}"

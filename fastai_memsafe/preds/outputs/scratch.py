@@ -23,11 +23,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
-from fastai.text.data import SortedDL
 from filelock import FileLock
 
 from ...base.files import check_space, in_ram
 from ...base.sizes import MB, format_size
+from ...loading.adapters import adapt
 from ...loading.plan import Plan
 from ..batch import PredBatch
 
@@ -36,7 +36,7 @@ SMALL = 16 * MB  # What may as well be held in memory
 TEMP_REMEDY = "Set TMPDIR to a folder on a large disk, or use a reducer that keeps less."
 
 
-def _mean_length(dl: SortedDL) -> float:
+def _mean_length(dl: Any) -> float:
     "The mean length of the texts, going by a sample."
     items = (dl.do_item(i) for i in range(0, dl.n, max(dl.n // 100, 1)))
     return float(np.mean([len(item[0]) for item in items if item is not None] or [0]))
@@ -48,7 +48,7 @@ def expected_bytes(plan: Plan, batch: PredBatch, arrays: Iterable[np.ndarray]) -
     total = 0.0
     for rows in arrays:
         row_bytes = rows.nbytes / len(batch)
-        if isinstance(plan.dl, SortedDL) and rows.shape[1:2] == getattr(batch.step.xb[0], "shape", (0, -1))[1:2] != ():
+        if adapt(plan.dl).is_sorted and rows.shape[1:2] == getattr(batch.step.xb[0], "shape", (0, -1))[1:2] != ():
             row_bytes *= min(2 * _mean_length(plan.dl) / rows.shape[1], 1)  # the longest texts come first
         total += row_bytes * n_rows
     return int(total)

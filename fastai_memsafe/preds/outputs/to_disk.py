@@ -26,11 +26,11 @@ from ...identity.stamps import Stamp
 from ..batch import PredBatch
 from .dtypes import Narrower
 from .finish import Finisher
-from .journal import Entry, Ledger, Status
+from .journal import JournalEntry, Ledger, Status
 from .load import RAGGED_PARTS, SavedPreds, read_rows, result_folder
 from .own_files import OwnFile, file_checksum, not_ours
 from .resumable import Resumable
-from .row_files import Table
+from .row_files import RowFiles
 from .rows import RowMaker, Rows, names_as_rows
 from .scratch import expected_bytes
 
@@ -113,7 +113,7 @@ class ToDisk(Resumable):
         if not self.job.ranks.share.rank:
             self._table.sync()
 
-    def is_intact(self, entry: Entry) -> bool:
+    def is_intact(self, entry: JournalEntry) -> bool:
         note = entry.note["rows"]
         if "checksum" not in note:
             return True
@@ -151,8 +151,8 @@ class ToDisk(Resumable):
         return SavedPreds(self.path)
 
     @cached_property
-    def _table(self) -> Table:
-        return self._files.enter_context(closing(Table(self.folder.work / "rows", self.job.plan.windows)))
+    def _table(self) -> RowFiles:
+        return self._files.enter_context(closing(RowFiles(self.folder.work / "rows", self.job.plan.windows)))
 
     def _renamed(self, names: Iterable[str]) -> dict[str, str]:
         "Another name for each file that is mapped, since Windows cannot replace it then."

@@ -22,7 +22,7 @@ from torch import Tensor
 from ...base.files import check_space, link, local_path, sync
 from ...identity.stamps import Stamp
 from ..batch import PredBatch
-from .journal import Entry, Ledger, Status
+from .journal import JournalEntry, Ledger, Status
 from .load import Written
 from .own_files import HiddenFolder, Names, OwnFile, file_checksum, read_listing
 from .resumable import Resumable
@@ -133,7 +133,7 @@ class ToFiles(Resumable):
             sync(path)
             self.job.ranks.check_in()
 
-    def is_intact(self, entry: Entry) -> bool:
+    def is_intact(self, entry: JournalEntry) -> bool:
         with suppress(OSError):
             for file in starmap(OwnFile, entry.note["rows"]):
                 if file_checksum(self.folder.waiting / file.name) != file.checksum:

@@ -9,118 +9,23 @@ __all__ = ['ToTable']
 import base64
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import torch
-from fastcore.foundation import L
-from torch import Tensor
 
 from ...base.files import check_space, drafted, local_path
-from ...base.nests import map_leaves
 from ..batch import PredBatch
 from .journal import Ledger, Status, journals_in
 from .load import Written
 from .own_files import HiddenFolder, OwnFile, read_listing
 from .resumable import Resumable
 from .scratch import expected_bytes
+from .table_columns import DefaultColumns, as_record_batch, common_schema
 from .table_formats import as_cells, read_csv, read_parquet, write_csv, write_parquet
 from .table_order import CHUNK_BYTES, in_dataset_order, pack
-
-# %% ../../../nbs/api/preds/outputs/to_table.ipynb #6c955243
-def _plain(value: Any) -> Any:
-    "One cell's `value` in types that Arrow knows."
-    if isinstance(value, os.PathLike):
-        return str(value)
-    return map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, Tensor | np.ndarray) else leaf, value)
-
-
-def _as_column(values: Any) -> pa.Array:
-    if isinstance(values, Tensor):
-        values = (values.float() if values.dtype in (torch.float16, torch.bfloat16) else values).numpy(force=True)
-    if isinstance(values, np.ndarray) and values.ndim > 1:
-        flat = _as_column(values.reshape(len(values) * values.shape[1], *values.shape[2:]))
-        return pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32) * values.shape[1], flat)
-    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
-        raise TypeError(f"it is one {type(values).__name__}")
-    if isinstance(values, list | tuple | L) or getattr(values, "dtype", None) == np.dtype(object):
-        values = list(values)
-        if not set(map(type, values)) <= {str, int, float}:
-            values = list(map(_plain, values))
-    column = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-
-
-def _as_record_batch(columns: Any, n_rows: int) -> pa.RecordBatch:
-    if not isinstance(columns, Mapping | pd.DataFrame) or not len(columns.keys()):
-        raise TypeError(
-            f"The function of a `ToTable` must return a dict of columns or a DataFrame, not {columns!r:.80}."
-        )
-    names, arrays = [str(name) for name in columns], []
-    for name, values in columns.items():
-        try:
-            arrays.append(_as_column(values))
-            if len(arrays[-1]) != n_rows:
-                raise ValueError(f"it has {len(arrays[-1])} values")
-        except (TypeError, ValueError, pa.ArrowException) as error:
-            raise ValueError(
-                f"Column {name!r} must have a string, number or vector for each of the batch's {n_rows} items, all "
-                f"of one kind, but {error}."
-            ) from error
-    if len(set(names)) < len(names):
-        raise ValueError(f"Two columns have the same name: {names!r:.200}. Rename one.")
-    return pa.record_batch(arrays, names)
-
-
-def _common_schema(ours: pa.Schema | None, theirs: pa.Schema) -> pa.Schema:
-    "A schema for both, with floats where one has integers, and the other's type where one has only missing values."
-    if ours is None or ours.equals(theirs):
-        return theirs
-    try:
-        if ours.names != theirs.names:
-            raise TypeError(f"one has {ours.names!r:.200} and another {theirs.names!r:.200}")
-        return pa.unify_schemas([ours, theirs], promote_options="permissive")
-    except (TypeError, pa.ArrowException) as error:
-        raise ValueError(f"Every batch must have the same columns, of the same kinds: {error}.") from error
-
-# %% ../../../nbs/api/preds/outputs/to_table.ipynb #140cc329
-class _DefaultColumns:
-    "The columns of a batch if the user chooses none."
-
-    def __init__(self, batch: PredBatch) -> None:
-        is_classifier = batch.classes is not None and batch.info.layer is None and batch.raw[0].ndim == 2
-        self.classes = _as_column(batch.classes) if is_classifier else None
-        names = map(str, batch.classes or ())
-        self.names = [f"{name}_score" if name in ("item", "label") else name for name in names]
-
-    def __call__(self, batch: PredBatch) -> dict[str, Any]:
-        preds = batch.preds
-        if self.classes is not None and getattr(preds, "shape", None) == (len(batch), len(self.classes)):
-            scores = preds.as_subclass(Tensor).float().numpy().T.copy()
-            return {"item": batch.items, "label": self._labels(batch), **dict(zip(self.names, scores, strict=True))}
-        if isinstance(preds, list) and isinstance(preds[0], Mapping) and len(preds) == len(batch):
-            preds = {key: [entry[key] for entry in preds] for key in preds[0]}
-        elif isinstance(preds, tuple) or (isinstance(preds, list) and not batch.has_item_list):
-            preds = {f"pred_{i}": part for i, part in enumerate(preds)}
-        named = preds if isinstance(preds, Mapping) else {"pred": preds}
-        return {"item": batch.items} | {
-            k: v[:, 0] if getattr(v, "shape", ())[1:] == (1,) else v for k, v in named.items()
-        }
-
-    def _labels(self, batch: PredBatch) -> pa.Array:
-        assert self.classes is not None
-        decoded = batch.decoded.numpy()
-        if decoded.dtype != bool:
-            return self.classes.take(
-                decoded if decoded.ndim == 1 else decoded.argmax(1)
-            )  # torch's losses do not decode
-        offsets = np.concatenate([[0], decoded.sum(1).cumsum()]).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, self.classes.take(decoded.nonzero()[1]))
 
 # %% ../../../nbs/api/preds/outputs/to_table.ipynb #545afc99
 _NO_ROOM = "Free some space and pass `resume=True`, choose another disk, or return fewer columns."
@@ -163,9 +68,9 @@ class ToTable(Resumable):
         self.folder.check_free(self.path.name)
 
     def write(self, batch: PredBatch) -> None:
-        self._columns = self._columns or _DefaultColumns(batch)
+        self._columns = self._columns or DefaultColumns(batch)
         is_first = self._schema is None
-        n_bytes = self.store(batch.idxs.numpy(), _as_record_batch(self._columns(batch), len(batch)))
+        n_bytes = self.store(batch.idxs.numpy(), as_record_batch(self._columns(batch), len(batch)))
         if is_first:
             size = expected_bytes(self.job.plan, batch, [np.empty((len(batch), n_bytes // len(batch)), np.uint8)])
             check_space(self.folder.path, 3 * size - self._journal_bytes(), _NO_ROOM)
@@ -173,7 +78,7 @@ class ToTable(Resumable):
     def store(self, positions: np.ndarray, rows: pa.RecordBatch) -> int:
         "Put `rows` into the journal, as the file will hold them. Returns their size."
         rows = as_cells(rows) if self.is_csv else rows
-        self._schema = _common_schema(self._schema, rows.schema)
+        self._schema = common_schema(self._schema, rows.schema)
         self.log_rows(positions, [pack(rows)])
         return rows.nbytes
 
@@ -219,7 +124,7 @@ class ToTable(Resumable):
         schema, is_in_order, last = None, True, -1
         for positions, packed in self._records():
             is_in_order &= bool((np.diff(positions, prepend=last) > 0).all())
-            schema, last = _common_schema(schema, pa.ipc.open_stream(pa.py_buffer(packed)).schema), positions[-1]
+            schema, last = common_schema(schema, pa.ipc.open_stream(pa.py_buffer(packed)).schema), positions[-1]
         return schema or pa.schema({"item": pa.string()}), is_in_order
 
     def _counted(self, chunks: Iterator[pa.Table], n_rows: int) -> Iterator[pa.Table]:

@@ -21,7 +21,7 @@ from ..batch import PredBatch, class_axis
 from ..job import Job, RowReducer
 from .finish import Finisher
 from .load import read_fields
-from .row_files import Table
+from .row_files import RowFiles
 from .rows import TEXT, RowMaker, Rows
 from fastai_memsafe.preds.outputs.scratch import (
     SMALL,
@@ -49,7 +49,7 @@ class Gather(RowReducer):
         self.rows_of = RowMaker(self._fields, job.loop.per_item)
         if isinstance(self.empty, tuple):  # so a pair needs no trial in a batch of two
             self.rows_of.lists.decided[("rows",)] = False
-        self.table = job.cleanup.enter_context(closing(Table(folder, job.plan.windows)))
+        self.table = job.cleanup.enter_context(closing(RowFiles(folder, job.plan.windows)))
         self.seen = np.zeros(0, bool)  # By position
         self.outbox = job.cleanup.enter_context(closing(Spool()))  # What the other ranks have yet to get
         for name in "job", "seen":
