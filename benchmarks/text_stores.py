@@ -21,6 +21,7 @@ from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 
 APPEND_FILE_MB = 8
 N_APPENDS = 30  # and ten times as many
+COMPARED_ROWS = (250_000, 2_500_000)
 N_SHARDS = 1000
 BIN_MB = 4096
 DASK_MB = 400
@@ -90,6 +91,25 @@ def appends() -> None:
         few, many = sum(times[1 : N_APPENDS + 1]), sum(times[1:])
         rows.append([kind, f"{few:.1f} s", f"{many:.1f} s", f"{many / few:.1f}"])
     publish("store-appends", ["Each append is", f"{N_APPENDS} appends", f"{10 * N_APPENDS} appends", "Ratio"], rows)
+
+
+def _append_rows(file: Path, numbers: range) -> tuple[int, float, float]:
+    with file.open("w") as lines:
+        lines.writelines(f"row {number}\n" for number in numbers)
+    options = {"tok_tfm": BaseTokenizer(), "rules": [], "text_vocab": ["xxunk", "xxpad", "row"], "n_workers": 0}
+    with redirect_stdout(None), Meter() as meter:
+        dls = LazyTextDataLoaders.from_files(file, is_lm=True, store=file.parent / "store", append=True, **options)
+    return len(dls.store), meter.seconds, meter.added_mb
+
+
+def compare() -> None:
+    rows = []
+    for n_rows in COMPARED_ROWS:
+        with scratch() as folder:
+            _append_rows(folder / "old.txt", range(n_rows))
+            n_docs, seconds, mb = run_fresh(_append_rows, folder / "new.txt", range(n_rows + 999, -1, -1)).value
+        rows.append([f"{n_rows:,}", f"{n_docs - n_rows:,}", f"{seconds:.1f} s", f"{mb:.0f} MB"])
+    publish("store-compare", ["Stored rows", "Found to be new", "Time", "Memory"], rows)
 
 
 def _serve(path: Path) -> tuple[float, int, float]:
@@ -185,4 +205,4 @@ def dask() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, append, appends, shards, foreign, dask)
+    run_sections(__doc__, append, appends, compare, shards, foreign, dask)

@@ -108,6 +108,7 @@ class Match:
         self._n_known = np.zeros(len(self.file_sizes), np.int64)
         self._alike_once = Bits(self.n_stored)
         self._n_alike_once = self._n_new = 0
+        self._group_sums, self._found_sums = np.zeros_like(self.n_equal), np.zeros_like(self.n_found)  # Of rows' hashes
         self._file_ends = self.file_sizes.cumsum()
 
     def run(self, stored: Iterable[np.ndarray], source: Iterable[np.ndarray], scratch: Path) -> None:
@@ -128,6 +129,15 @@ class Match:
         "A bit for each row of a file, which is set if the row is not new; none if all are."
         end = int(self._file_ends[file])
         return self.is_stored.packed(end - int(self.file_sizes[file]), end) if self.n_found[file] else b""
+
+    def owners(self) -> tuple[np.ndarray, np.ndarray]:
+        "For each group the file with most of its rows, or -1; and whether each file's old rows are just its groups."
+        owners = np.full(len(self.group_sizes), -1)
+        for group, file in sorted(self.pairs, key=self.pairs.__getitem__):
+            owners[group] = file
+        owned_sums = np.zeros_like(self._found_sums)
+        np.add.at(owned_sums, owners[owners >= 0], self._group_sums[owners >= 0])
+        return owners, owned_sums == self._found_sums
 
     def likely_changed(self) -> tuple[np.ndarray, np.ndarray]:
         "The evidence that the source has stored rows in another form: a flag for each group, and some of their rows."
@@ -151,6 +161,8 @@ class Match:
         partners = old[(_keys(old).searchsorted(_keys(new)) + ranks)[is_old]]
         self.is_stored.add(new["number"][is_old])
         np.add.at(self.n_found, new["group"][is_old], 1)
+        np.add.at(self._found_sums, new["group"][is_old], _keys(new)[is_old])
+        np.add.at(self._group_sums, old["group"], _keys(old))
         codes, counts = np.unique(partners["group"] * len(self.file_sizes) + new["group"][is_old], return_counts=True)
         for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
             self.pairs[divmod(code, len(self.file_sizes))] += count

@@ -136,6 +136,16 @@ def test_files_are_renamed_compressed_converted_rotated_merged_and_split():
         assert Counter(append("in/*")) == Counter(range(n_rows))
 
 
+def test_files_that_have_swapped_some_rows_are_still_known():
+    write("in/a.jsonl", range(20))
+    write("in/b.jsonl", range(20, 40))
+    append("in/*")
+    write("in/a.jsonl", [*range(15), *range(35, 40)])
+    for more in ([], [40], [40, 41]):
+        write("in/b.jsonl", [*range(15, 35), *more])
+        assert Counter(append("in/*")) == Counter([*range(40), *more])
+
+
 def test_a_new_file_with_the_rows_of_another_in_the_source_stays():
     write("in/a.jsonl", range(30))
     append("in/*")

@@ -158,17 +158,14 @@ def _refuse_changes(runs: _Unaccounted, match: Match, keys: list[int]) -> None:
 
 # %% ../../../nbs/api/text/store/growth.ipynb #9a681c04
 def _new_entries(runs: _Unaccounted, match: Match, files: list[SourceFile]) -> list[list[int]]:
-    owners = np.full(len(match.group_sizes), -1)
-    for group, file in sorted(match.pairs, key=match.pairs.__getitem__):
-        owners[group] = file  # in the end, the file with most of its rows
-    n_owned = np.bincount(owners[owners >= 0], match.group_sizes[owners >= 0], len(files))
+    owners, has_own_groups = match.owners()
     stamped, entries = list(map(file_entry, files)), []
     for start, stop, group in zip(runs.starts, runs.stops, runs.groups, strict=True):
         if owners[group] >= 0 and (key := stamped[owners[group]][0]) != runs.group_keys[group]:
             entries.append([key, 0, start, stop - start])
     for file in np.flatnonzero(match.n_found).tolist():
         # A file that shares a group with another must be compared every time, so it gets no stamp.
-        entries.append(stamped[file] if match.n_found[file] == n_owned[file] else [stamped[file][0], 0, 0, 0])
+        entries.append(stamped[file] if has_own_groups[file] else [stamped[file][0], 0, 0, 0])
     return entries
 
 # %% ../../../nbs/api/text/store/growth.ipynb #40e06cd3
