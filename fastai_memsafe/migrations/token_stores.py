@@ -22,11 +22,11 @@ from ..store.file_table import number_for
 from ..store.shards import sha256_of
 
 # %% ../../nbs/api/migrations/token_stores.ipynb #6bd2f6ae
-def with_todays_digests(stored: dict[str, Any], encoder: Any) -> dict[str, Any]:
-    "`stored`, with `encoder`'s digests in place of those that the earlier hasher gave for the same tokenizer or rules."
+def with_todays_digests(stored: dict[str, Any], todays: dict[str, Any], encoder: Any) -> dict[str, Any]:
+    "`stored`, with `todays` digests of `encoder` in place of those that the earlier hasher gave for the same."
     upgraded = dict(stored)
-    for name, digest in encoder.identity().items() if encoder else ():
-        if stored.get(name, digest) != digest:
+    for name in ("tokenizer", "rules") if encoder else ():
+        if stored.get(name, digest := todays[name]) != digest:
             with suppress(TypeError):  # that hasher refused what it could not walk
                 value = encoder.essence() if name == "tokenizer" else [encoder.rules, encoder.post_rules]
                 upgraded[name] = digest if fingerprint(value) == stored[name] else stored[name]

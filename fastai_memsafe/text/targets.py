@@ -26,7 +26,7 @@ from fasttransform import compose_tfms
 
 from ..sampling.selections import Selection
 from ..sources.documents import plain_value
-from .store.json_column import as_number, spells_number
+from .store.label_types import as_number, spells_number
 from .store.token_store import TokenStore
 
 # %% ../../nbs/api/text/targets.ipynb #8ebc3a2f

@@ -151,7 +151,8 @@ def _take_training(request: TokenRequest, folder: Path) -> None:
 def tokenizer_changes(entry: dict[str, Any], encoder: Encoder) -> list[str]:
     "Which of 'tokenizer' and 'rules' are not as a manifest's `entry` says."
     identity = encoder.identity()
-    return [name for name, value in with_todays_digests(entry["identity"], encoder).items() if identity[name] != value]
+    stored = with_todays_digests(entry["identity"], identity, encoder)
+    return [name for name in stored if stored[name] != identity[name]]
 
 
 def _check_appendable(request: TokenRequest, store: StoredTokens) -> None:

@@ -32,7 +32,7 @@ from ...store.unfinished import Unfinished
 from .collecting import Totals, collect, source_changed
 from .document_index import ROW_SHAPES, IndexWriter
 from .growth import Growth, check_columns
-from .json_column import infer_types
+from .label_types import infer_types
 from .request import VOCABULARY, TokenRequest
 from .source_pass import SourcePass
 from .stored_tokens import StoredTokens, store_id

@@ -77,8 +77,8 @@ class TokenRequest:
 
     def differences(self, recipe: dict[str, Any], tokenizer_entry: dict[str, Any] | None) -> list[Difference]:
         "What keeps work that was done with `recipe` and this tokenizer from serving the request."
-        have, want = dict(with_todays_digests(recipe, self.encoder)), self.recipe
-        trained = with_todays_digests((tokenizer_entry or {}).get("identity", {}), self.encoder)
+        have, want = with_todays_digests(recipe, self.recipe, self.encoder), self.recipe
+        trained = with_todays_digests((tokenizer_entry or {}).get("identity", {}), want, self.encoder)
         if "tokenizer" in want and trained.get("tokenizer") == want["tokenizer"]:  # it was trained by that very build
             have["tokenizer"] = want["tokenizer"]
         if have.get("errors") == "strict":

@@ -22,7 +22,7 @@ from ...migrations.token_stores import find_damage_by_id
 from ...sources.decoding import describe_origin
 from ...store.finished import Store, json_digest
 from .document_index import extra_names
-from .json_column import convert
+from .label_types import convert
 
 # %% ../../../nbs/api/text/store/stored_tokens.ipynb #1de67847
 class Origin(NamedTuple):
