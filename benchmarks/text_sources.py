@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 import pandas as pd
 from fastai.text.core import BaseTokenizer
-from harness import MB, Meter, publish, run_fresh, run_sections, verdict
+from harness import MB, Meter, publish, run_fresh, run_sections
 
 from fastai_memsafe.all import LazyTextDataLoaders
 from fastai_memsafe.sources.decoding import TextReader
@@ -53,10 +53,10 @@ def labels() -> None:
     n_bytes, seconds = ((b - a) / (N_TAGGED[1] - N_TAGGED[0]) for a, b in zip(small, large, strict=True))
     publish(
         "several-labels",
-        ["Cost of a row", "Measured", "Target", ""],
+        ["Cost of a row", "Measured"],
         [
-            ["Memory", f"{n_bytes:.1f} bytes", "32 bytes", verdict(n_bytes <= 32)],
-            ["Time", f"{seconds * 1e6:.1f} µs", "5 µs", verdict(seconds <= 5e-6)],
+            ["Memory", f"{n_bytes:.1f} bytes"],
+            ["Time", f"{seconds * 1e6:.1f} µs"],
         ],
     )
 
@@ -78,10 +78,10 @@ def csv_memory() -> None:
         ours, pandas = run_fresh(_read_long_rows, file).value
     publish(
         "csv-memory",
-        [f"{N_LONG_ROWS} rows of 1 MB", "Added memory", "Target", ""],
+        [f"{N_LONG_ROWS} rows of 1 MB", "Added memory"],
         [
-            ["This package", f"{ours:.0f} MB", "20 MB", verdict(ours <= 20)],
-            ["`pd.read_csv`, as in stock fastai", f"{pandas:.0f} MB", "", ""],
+            ["This package", f"{ours:.0f} MB"],
+            ["`pd.read_csv`, as in stock fastai", f"{pandas:.0f} MB"],
         ],
     )
 

@@ -10,6 +10,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 
 from ..base.errors import Message, Option
 from ..base.sizes import format_size
@@ -20,7 +21,7 @@ NUMBER = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*")
 
 
 def is_blank(row: list[str]) -> bool:
-    return not any(cell and not cell.isspace() for cell in row)
+    return all(map(str.isspace, filter(None, row)))
 
 
 def _is_spaced(row: list[str]) -> bool:
@@ -62,22 +63,20 @@ class Records:
         self.multiline = multiline  # Whether a record may have several lines
         self.line = 1  # Where the current record begins
         self.taken: list[str] = []  # The current record's lines
-        self.size = 0  # Their characters
         self.broken_until = 0  # The last line that a broken record took
         self.follows_broken = False  # Whether no good record has come since a broken quote
+        self.parser = self._new_parser()
 
     @property
     def last_line(self) -> int:
         return self.line + len(self.taken) - 1
 
     def __iter__(self) -> Iterator[list[str]]:
-        parser = self._parser()
         while True:
             self.line += len(self.taken)
             self.taken.clear()
-            self.size = 0
             try:
-                row = next(parser)
+                row = next(self.parser)
             except StopIteration:
                 return
             except _TooLong:
@@ -85,26 +84,29 @@ class Records:
             except csv.Error as error:
                 self.reject(f"the row that runs to line {self.last_line} is broken ({error})")
             else:
-                if SkippedLine not in map(type, self.taken):
+                if not (self.reader.n_skipped and SkippedLine in map(type, self.taken)):
                     yield row
-                continue
-            parser = self._parser()  # the error has ended the old one's supply of lines
 
-    def _parser(self) -> Iterator[list[str]]:
+    def _new_parser(self) -> Iterator[list[str]]:
         return csv.reader(self._take_lines(), strict=True, **self.dialect)
+
+    def _untaken(self) -> Iterator[str]:
+        return chain((self.waiting.popleft() for _ in range(len(self.waiting))), self.lines)
 
     def _take_lines(self) -> Iterator[str]:
         taken, limit = self.taken, self.reader.max_doc_size + 1
-        while line := self.waiting.popleft() if self.waiting else next(self.lines, ""):
-            taken.append(line)
-            self.size += len(line)
-            if len(taken) > 1:
+        room, is_one_line = limit, False  # The characters that the current record may still have, and its shape
+        for line in self._untaken():
+            if not taken:
                 # Inside a broken record, following each quote to its end would take quadratic time.
-                if not self.multiline or self.line < self.broken_until:
-                    self.waiting.appendleft(taken.pop())
-                    raise csv.Error("its quote is not closed")
-                if self.size > limit:
-                    raise _TooLong
+                is_one_line = not self.multiline or self.line < self.broken_until
+                room = limit
+            elif is_one_line:
+                self.waiting.appendleft(line)
+                raise csv.Error("its quote is not closed")
+            taken.append(line)
+            if (room := room - len(line)) < 0:
+                raise _TooLong
             yield line
 
     def reject(self, problem: str, remedy: str = _REMEDY) -> None:
@@ -114,6 +116,7 @@ class Records:
         self.broken_until = max(self.broken_until, self.last_line)
         self.waiting.extendleft(reversed(self.taken[1:]))
         del self.taken[1:]
+        self.parser = self._new_parser()
 
     def _skip_long_record(self) -> None:
         if not any('"' in line for line in self.taken[1:]):
@@ -122,9 +125,11 @@ class Records:
             return self.reject(f"the row's quote is not closed within the limit of {limit}", remedy)
         self.reader.report_too_long(f"{self.name}, line {self.line}")
         n_quotes = sum(line.count('"') for line in self.taken)
-        while n_quotes % 2 and (line := self.waiting.popleft() if self.waiting else next(self.lines, "")):
+        lines = self._untaken()
+        while n_quotes % 2 and (line := next(lines, "")):
             n_quotes += line.count('"')
             self.line += 1
+        self.parser = self._new_parser()
 
 # %% ../../nbs/api/sources/csv_records.ipynb #fde1771f
 _PLAIN_LINES = 20
@@ -167,12 +172,12 @@ class QuoteCheck:
         if len(row) == 1:
             is_late = bool(self.last_row) and not self.has_quotes and self.records.last_line > _PLAIN_LINES
             return is_late and sum(line.isspace() or self.delimiter in line for line in lines) < len(lines) / 4
+        is_ragged = any(line.count(self.delimiter) != len(row) - 1 for line in lines)
+        if self.has_multiline_texts and (is_ragged or len(lines) == 2):
+            return False
         column = next((i for i, cell in enumerate(row) if "\n" in cell), 0)
-        if self.has_multiline_texts:
-            perfect = (line.count(self.delimiter) == len(row) - 1 and self._is_row(line, row, column) for line in lines)
-            return len(lines) > 2 and all(perfect)
         fits = [self._is_row(line, row, column) for line in lines if not line.isspace()]
-        return sum(fits) > len(fits) / 2
+        return all(fits) if self.has_multiline_texts else sum(fits) > len(fits) / 2
 
     def _is_row(self, line: str, row: list[str], text_column: int) -> bool:
         cells = _cells(line, self.delimiter, len(row), text_column)

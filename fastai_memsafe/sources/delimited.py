@@ -77,6 +77,7 @@ def _head(lines: Iterator[str]) -> deque[str]:
 # %% ../../nbs/api/sources/delimited.ipynb #a2739243
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\]|-)?\s*")
 _TOTAL = re.compile(r"\s*((grand |sub-?)?totals?|sum):?\s*", re.IGNORECASE)
+_ODD_START = re.compile(rf"$|\ufeff|{_TOTAL.pattern}$", re.IGNORECASE)
 
 
 def _as_header(row: list[str], names: list[str]) -> list[str] | None:
@@ -149,6 +150,9 @@ def _data_rows(rows: Rows, names: list, positions: list[int], has_labels: bool, 
     follows_header = has_header = isinstance(names[0], str)
     total = None  # Held back, since it is data if a row follows it
     for line, row in rows:
+        if not (total or follows_header or row[0] in names or _ODD_START.match(row[0])):  # nearly every row
+            yield line, [row[i] for i in positions]
+            continue
         header = _as_header(row, names) if has_header else None
         if total and header:
             report(total[0], "totals")

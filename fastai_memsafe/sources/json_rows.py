@@ -47,6 +47,7 @@ def _line_objects(stream: Stream, reader: TextReader) -> Objects:
 # %% ../../nbs/api/sources/json_rows.ipynb #29bd21f6
 _FIELD_REMEDY = Message("If the rows are a list inside an object, name its key, as in ", Option("field", "data"), ".")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_COMMA = re.compile(r"\s*,\s*")
 _LONGEST_WORD = len("-Infinity")
 
 
@@ -84,8 +85,18 @@ class _Values:
         self.position += 1
         return mark
 
+    def elements(self) -> Iterator[Any]:
+        "The values of the array that has just begun, and is not empty."
+        while True:
+            yield self.value()
+            if comma := _COMMA.match(self.text, self.position):
+                self.position = comma.end()
+            elif self.take(",]") == "]":
+                return
+
     def value(self) -> Any:
-        self.peek()
+        if not self.text.startswith("{", self.position):
+            self.peek()
         while True:  # near the end of the text, a fault or a number may be only the place where reading stopped
             try:
                 value, end = _DECODER.raw_decode(self.text, self.position)
@@ -108,6 +119,9 @@ def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Any]:
     else:
         end = "]" if values.take("[{") == "[" else "}"
         mark = values.take(end) if values.peek() == end else ","
+        if mark == "," and end == "]" and wanted == f"{path}.item":
+            yield from values.elements()
+            return
         while mark == ",":
             key = "item" if end == "]" else values.value()
             if end == "}":
@@ -115,7 +129,7 @@ def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Any]:
             yield from _values_at(values, wanted, f"{path}.{key}")
             mark = values.take(f",{end}")
 
-
+# %% ../../nbs/api/sources/json_rows.ipynb #b4987804
 def _streamed_objects(stream: Stream, reader: TextReader, path: str) -> Objects:
     values = _Values(reader.text(stream), reader.max_doc_size)
     number = 0
@@ -123,8 +137,10 @@ def _streamed_objects(stream: Stream, reader: TextReader, path: str) -> Objects:
         while values.peek():
             for row in _values_at(values, path):
                 number += 1
-                if isinstance(row, dict | str):
-                    yield number, row if isinstance(row, dict) else {"text": row}
+                if isinstance(row, dict):
+                    yield number, row
+                elif isinstance(row, str):
+                    yield number, {"text": row}
                 else:
                     reader.report(f"{stream}, row {number}", f"{row!r:.60} is not a JSON object", "Correct it")
     except OverflowError:
