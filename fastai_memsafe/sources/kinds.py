@@ -29,9 +29,7 @@ class Source(ABC):
     location = ""
     cells_are_text = False  # Whether labels arrive as text that may stand for numbers, as in CSV
     holds_ids = False  # Whether the documents are token ids already
-    stamp: str | None = (
-        ""  # Set by `recipe`. Changes if the content may have, although the recipe did not; `None` if unknown
-    )
+    stamp: str | None = ""  # Set by `recipe`. Changes if the content may have behind the same recipe; `None` if unknown
 
     def __init__(self, reader: TextReader) -> None:
         self.reader = reader
