@@ -70,11 +70,12 @@ def test_wrap_stages_sees_each_stage_and_can_leave_one_out(monkeypatch):
     assert len(learn.recorder.values) == 1
 
 
-def test_forget_batch_lets_go_of_the_batch():
-    learn = synth_learner()
-    learn.dl, learn.xb, learn.pred = learn.dls.train, (torch.ones(1),), torch.ones(1)
-    internals.forget_batch(learn)
-    assert (learn.dl, learn.xb, learn.pred) == (None, (None,), None)
+def test_validate_runs_a_pass_without_the_events_of_a_fit():
+    learn = synth_learner(n_val=3)
+    with learn.no_bar(), learn:
+        learn.recorder.values = ["kept"]
+        internals.validate(learn)
+        assert (learn.recorder.loss.count, learn.recorder.values) == (48, ["kept"])
 
 
 def test_wrap_distributed_loaders_comes_before_the_stock_wrapper(monkeypatch):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Body', 'Stage', 'worker_settings', 'declare_worker', 'seed_torch_worker', 'pinned', 'plain_tensors', 'saved_tensors',
-           'wrap_stages', 'forget_batch', 'has_hooks', 'wrap_distributed_loaders']
+           'wrap_stages', 'validate', 'has_hooks', 'wrap_distributed_loaders']
 
 # %% ../../nbs/api/base/internals.ipynb #7884f457
 import random
@@ -78,9 +78,9 @@ def wrap_stages(run: Callable[[Learner, str, Stage, Body], None]) -> None:
     Learner._with_events = with_events
 
 
-def forget_batch(learn: Learner) -> None:
-    "Let go of the loader and the last batch, as at the end of a fit."
-    learn._end_cleanup()
+def validate(learn: Learner) -> None:
+    "Run a validation pass, without the events of a fit around it."
+    learn._do_epoch_validate()
 
 # %% ../../nbs/api/base/internals.ipynb #b464b472
 def has_hooks(module: torch.nn.Module) -> bool:

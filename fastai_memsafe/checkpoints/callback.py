@@ -12,13 +12,13 @@ from numbers import Integral
 from pathlib import Path
 
 from ..base.files import local_path
-from .saver import Saver
+from ..base.followed_fits import Follower, FollowsFits
 from .saving_fit import SavingFinder, SavingFit
+from .stops import StoppableFit
 from .timer import parse_interval
-from .tracking import Tracker, TracksFits
 
 # %% ../../nbs/api/checkpoints/callback.ipynb #48eb32ae
-class Checkpoints(TracksFits):
+class Checkpoints(FollowsFits):
     "Save each fit as it goes, and carry on from there when it is run again."
 
     name = "checkpoints"
@@ -26,11 +26,12 @@ class Checkpoints(TracksFits):
 
     def __init__(
         self,
-        path: str | os.PathLike = "checkpoints",  # A folder for this job alone, relative to `learn.path`
+        path: str
+        | os.PathLike = "checkpoints",  # A folder, which any number of fits may share, relative to `learn.path`
         *,
         every: str | int | timedelta = "10min",  # A duration, or a number of training batches
-        resume: bool = True,  # With `False`, what the folder holds is replaced
-        keep: int = 3,  # How many earlier fits keep their weights, besides those that the script saved or ended with
+        resume: bool = True,  # With `False`, each fit is trained from its start
+        keep: int = 3,  # How many runs of one notebook cell keep their fits
     ) -> None:
         parse_interval(every)
         if not isinstance(keep, Integral) or keep < 1:
@@ -44,8 +45,11 @@ class Checkpoints(TracksFits):
         "fastai looks for a missing event in the learner and the model too, which would slow down every batch."
         return super().__call__(event_name) if hasattr(type(self), event_name) else None
 
-    def make_tracker(self) -> Tracker:
-        saver = Saver(self.learn, Path(self.learn.path) / local_path(self.folder), self.keep)
+    def make_follower(self) -> Follower:
+        path = Path(self.learn.path) / local_path(self.folder)
         if hasattr(self.learn, "lr_finder"):
-            return SavingFinder(self.learn, saver, self.resume)
-        return SavingFit(self.learn, saver, self.resume, parse_interval(self.every))
+            return SavingFinder(self.learn, path, self.resume, self.keep)
+        return SavingFit(self.learn, path, self.resume, self.keep, parse_interval(self.every))
+
+
+FollowsFits.default_follower = StoppableFit  # For a fit that has the guard alone

@@ -5,103 +5,152 @@
 # %% auto #0
 __all__ = ['SavingFinder', 'SavingFit']
 
-# %% ../../nbs/api/checkpoints/saving_fit.ipynb #5dd57a70
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #f411de0c
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
-from fastai.callback.core import TrainEvalCallback
 from fastai.learner import Learner
 
-from ..base.internals import Body, Stage, forget_batch
-from .fit_files import State
-from .fit_job import Job, settings_of
-from .place import Place, open_epoch
-from .saver import Saver
+from ..base.generators import generators_restored
+from ..base.internals import Body, Stage, validate
+from ..base.learners import outside_a_fit
+from .finding.fit_identity import Description, weight_digests
+from .finding.search import Found, Search, joined_ranks, parts_of_rank
+from .fit_folder import Record, State, make_room
+from .place import ItemOrder, Place, open_epoch
+from .saver import CannotSave, Saver
 from .signals import HeldSignals
-from .state.callback_state import changed_attributes, unsaved_attributes
 from .state.learner_state import device_of
-from .state.logs import cut_logs, log_sizes, unwrapped_on_error
+from .state.logs import MeasureMetrics, cut_logs, drop_repeats, log_sizes
+from .state.randomness import Generators
+from .state.saved_files import saves_reported
 from .timer import Interval, Timer
-from .tracking import Tracker
+from .tracking import Tracker, unwrapped_on_error
 from ..loading.adapters import adapt
 from ..loading.passes import LoaderPass
+from ..migrations.checkpoint_folders import upgraded_state
 
-# %% ../../nbs/api/checkpoints/saving_fit.ipynb #d6c8206f
-class _SeededFit(Tracker):
-    "A fit under `Checkpoints`."
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #071720a7
+class _FoundFit(Tracker):
+    "A fit that is looked up in the folder before it begins."
 
-    def __init__(self, learn: Learner, saver: Saver, resume: bool) -> None:
-        super().__init__(learn, saver)
+    def __init__(self, learn: Learner, path: Path, resume: bool, keep: int) -> None:
+        super().__init__(learn, Saver(learn, path))
         self.resume = resume
-        self.sequence = saver.sequence
+        self.keep = keep
+        self.search: Search | None = None  # On rank 0
+        self.item_order = ItemOrder()
 
     def on_pass(self, current: LoaderPass, place: Place) -> None:
-        current.opener = partial(open_epoch, current.dl, place, self.saver.ranks.share, device_of(self.learn))
+        saver = self.saver
+        options = (saver.ranks.share, device_of(self.learn), saver.generators, self.item_order)
+        current.opener = partial(open_epoch, current.dl, place, *options)
 
-    def _read_job(self) -> Job:
-        self.saver.ranks.run(self.sequence.read)
-        return settings_of(self.learn, self.saver.ranks.share.world) | self.saver.data()
+    def _look_up(self, stack: ExitStack) -> State | None:
+        "Find the fit's record and lock it until `stack` is closed. Returns the checkpoint to go on from, if any."
+        saver, description = self.saver, Description(self.learn)
+        with saver.folder.locked():  # a folder that cannot be written is refused before the look at all items
+            pass
+        settings = description.settings()
+        parts = joined_ranks(saver.ranks.run(partial(parts_of_rank, description))) | settings
+        saver.generators = Generators(description.objects, description.loading_objects)
+        saver.observers = description.observers
+        saver.attributes.note_start(description.copies_of_weights)
+        saver.record, has_checkpoint, news = saver.ranks.lead(partial(self._find, stack, description, parts))
+        if news:
+            saver.say(news, once=True)
+        if not has_checkpoint:
+            return None
+        if not all(saver.ranks.run((saver.folder.path / saver.record.file).exists)):
+            raise ValueError(f"The ranks find different checkpoints in {saver.folder.path}. Choose a shared folder.")
+        self.item_order = ItemOrder.since(description.data.sets[0], self._items_file)
+        return upgraded_state(saver.folder.read(saver.record.file), self.learn)
 
-    def _check_ranks_agree(self, state: State | None) -> None:
-        found = self.saver.ranks.run(lambda: (self.sequence.number, state is None))
-        if len(set(found)) > 1:
-            raise ValueError(f"The ranks find different checkpoints in {self.saver.path}. Choose a shared folder.")
+    def _find(self, stack: ExitStack, description: Description, parts: dict) -> Found:
+        folder = self.saver.folder
+        self.search = Search(folder, description, parts)
+        with folder.locked():
+            record, has_checkpoint, news = self.search.find(stack, self.resume)
+            collectors = description.collectors()
+            if has_checkpoint and record.progress == "all" and not set(collectors) <= set(record.collectors):
+                has_checkpoint, news = False, f"{self._name(record)} finished before, but is trained again {_COLLECT}"
+            if not (has_checkpoint and record.progress == "all"):
+                cut_logs(self.learn, record.log_sizes)
+                record.log_sizes, record.collectors = log_sizes(self.learn), collectors
+            self.saver.record = record
+            if not has_checkpoint:
+                record.progress = "none"
+            with suppress(OSError):  # a full disk is reported by the first save
+                folder.write_record(record)
+                if not has_checkpoint:
+                    ItemOrder.write(description.data.sets[0], self._items_file)
+            for removed in make_room(folder, record, self.keep):
+                self.saver.say(f"{self._name(removed)} is deleted, as the folder takes more of the disk than is free.")
+        return Found(record, has_checkpoint, news)
 
-    def _skip(self, state: State) -> None:
-        "Leave the learner as the fit left it."
-        for cb in self.learn.cbs:
-            if isinstance(cb, TrainEvalCallback):
-                cb.before_fit()  # which moves the model to its device
-        self.saver.restore(state)
-        self.saver.restore_orders(state, self.learn.dls.loaders)
-        forget_batch(self.learn)
+    @property
+    def _items_file(self) -> Path:
+        return self.saver.folder.own_folder(self.saver.record) / "items.npy"
 
-# %% ../../nbs/api/checkpoints/saving_fit.ipynb #67af1045
-class SavingFinder(_SeededFit):
+    def _name(self, record: Record) -> Path:
+        return self.saver.folder.path / record.file
+
+    def _save_end(self, with_weights: bool) -> OSError | CannotSave | None:
+        try:
+            state = self.saver.take(None, with_weights=with_weights)
+        except CannotSave as error:
+            return error
+        if not self.saver.is_whole:
+            self.saver.record.collectors = []
+        return self.saver.write(state, "all")
+
+
+_COLLECT = "for a callback whose results the checkpoint does not have."
+
+
+class SavingFinder(_FoundFit):
     "An `lr_find` under `Checkpoints`."
 
     def run(self, fit: Stage, body: Body) -> None:
-        with ExitStack() as stack:
-            self.saver.lock(stack)
-            job = self._read_job()
-            state = self.sequence.begin_finder(job, self.resume)
-        self._check_ranks_agree(state)
-        if state:
-            self.saver.say("`lr_find` ran before, so its curve is taken from that run.")
-            self._skip(state)
-            return
-        with unwrapped_on_error(self.learn):
+        with ExitStack() as stack, unwrapped_on_error(self.learn):
+            if state := self._look_up(stack):
+                self.saver.say("`lr_find` ran before, so its curve is taken from that run.")
+                self.resume_from(state)
             self.run_fit(fit, body)
-        self.sequence.finish_finder(self.saver.take(None, with_weights=False) | {"job": job})
+
+    def on_end(self) -> None:
+        self._save_end(with_weights=False)
 
     def leave_checkpoint(self) -> str:
         return ""
 
-# %% ../../nbs/api/checkpoints/saving_fit.ipynb #31ce013c
-class SavingFit(_SeededFit):
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #e64713f1
+class SavingFit(_FoundFit):
     "Any other fit under `Checkpoints`."
 
-    def __init__(self, learn: Learner, saver: Saver, resume: bool, interval: Interval) -> None:
-        super().__init__(learn, saver, resume)
+    def __init__(self, learn: Learner, path: Path, resume: bool, keep: int, interval: Interval) -> None:
+        super().__init__(learn, path, resume, keep)
         self.timer = Timer(interval)
         self.signals = HeldSignals(self._on_signal)
         self._before_validation = False
-        self._first_attributes: dict[str, dict[str, object]] | None = None
 
     def run(self, fit: Stage, body: Body) -> None:
-        try:
-            with ExitStack() as stack:
-                self.saver.lock(stack)
-                if self._begin():
-                    stack.enter_context(self.signals)
-                    with unwrapped_on_error(self.learn):
-                        self.run_fit(fit, body)
-                    self._report(self.saver.write(self.saver.take(None)))
-                self.sequence.finish(self.learn)
-        except KeyboardInterrupt:
-            self.sequence.interrupted = True  # also just before or after the fit: the cell's other fits are to come
-            raise
+        with ExitStack() as stack:
+            is_skipped = self._begin(stack)
+            sizes = log_sizes(self.learn)
+            try:
+                with self.signals, unwrapped_on_error(self.learn), saves_reported(self.note_saved_file):
+                    self.run_fit(fit, body)
+            except BaseException:
+                with suppress(Exception):  # the first error is the one to show
+                    self.search and self.search.note_interruption()
+                raise
+            if self.search:
+                self.search.note_result(self.saver.record, weight_digests(self.learn))
+                if is_skipped:
+                    drop_repeats(self.learn, sizes)
 
     def leave_checkpoint(self) -> str:
         error = self._save() if self.at_rest else None
@@ -109,13 +158,12 @@ class SavingFit(_SeededFit):
         if self.saved is None:
             return problem.strip()
         return (
-            f"{problem}A checkpoint is in {self.saver.path}. Run the script or the cell again to carry on from "
+            f"{problem}A checkpoint is in {self.saver.folder.path}. Run the script or the cell again to carry on from "
             f"{self.saved}."
         )
 
     def on_pass(self, current: LoaderPass, place: Place) -> None:
         super().on_pass(current, place)
-        self._name_unsaved_callbacks()
         self._before_validation = not place.training
         if place.training and (reason := adapt(current.dl).unplannable):
             self.saver.say(
@@ -124,7 +172,7 @@ class SavingFit(_SeededFit):
                 once=True,
             )
         if self.saved is None and place.key == (0, 0, 0):
-            self._report(self._save(opening=True))
+            self._report(self._save())
 
     def on_rest(self) -> None:
         assert self.place is not None
@@ -134,30 +182,33 @@ class SavingFit(_SeededFit):
         self._attend(is_due)
 
     def on_error(self) -> None:
-        if (
-            self.saver.ranks.share.world == 1 and self.place and self.place.key > (0, 0, 0)
-        ):  # other ranks may be anywhere
+        if self.saver.ranks.share.world == 1 and self.place and self.place.key > (0, 0, 0):  # ranks may be anywhere
             with suppress(Exception):  # the first error is the one to show
                 self._save()
 
-    def _begin(self) -> bool:
-        "Find this fit's checkpoint, and return whether anything is left to train."
-        job, sizes = self._read_job(), log_sizes(self.learn)
-        state = self.sequence.begin(self.learn, job, sizes, self.resume)
-        self._check_ranks_agree(state)
-        name = f"fit {self.sequence.number + 1} in {self.saver.path}"
-        if state and state["finished"]:
-            self.saver.say(f"{name} finished before, so it is skipped.")
-            self._skip(state)
+    def on_end(self) -> None:
+        self._report(self._save_end(with_weights=True))
+
+    def _begin(self, stack: ExitStack) -> bool:
+        "Get ready to go on from the fit's checkpoint, if it has one. Returns whether it has finished."
+        if not (state := self._look_up(stack)):
             return False
-        if state is None and self.resume and self.sequence.can_skip():
-            self.saver.say(f"{name} finished before, so it is skipped. Only a later fit's weights are kept.")
-            return False
-        self.saver.ranks.lead(partial(cut_logs, self.learn, self.sequence.entry.log_sizes))
-        if state:
-            self.resume_from(state)
+        self.resume_from(state)
+        name = self._name(self.saver.record)
+        if not state["finished"]:
             self.saver.say(f"{name} carries on from {self.saved}.")
+            return False
+        self.saver.say(f"{name} finished before, so it is skipped.")
+        if self.saver.table.new_metrics and self.saver.table.rows and self.saver.ranks.share.world == 1:
+            self._measure_new_metrics(state)
         return True
+
+    def _measure_new_metrics(self, state: State) -> None:
+        measure = MeasureMetrics([self.learn.metrics[number] for number in self.saver.table.new_metrics])
+        with generators_restored(), outside_a_fit(self.learn, [measure]):
+            self.saver.restore(state)
+            validate(self.learn)
+        self.saver.table.add_to_last(measure.results())
 
     def _on_signal(self) -> None:
         "One process need not wait for a slow loader, or for a validation batch."
@@ -178,29 +229,19 @@ class SavingFit(_SeededFit):
             self.saver.say(f"saved. The same script or cell carries on from {self.saved}.")
         self.signals.deliver(signals)
 
-    def _save(self, opening: bool = False) -> OSError | None:
+    def _save(self) -> OSError | CannotSave | None:
         if self.is_saved:
             return None
         at_rest, self.at_rest = self.at_rest, False  # so that a signal starts no second save
         began = time.monotonic()
-        error = self.save(opening)
+        error = self.save()
         self.timer.restart(cost=time.monotonic() - began)
         self.at_rest = at_rest
-        self._name_unsaved_callbacks()
         return error
 
-    def _report(self, error: OSError | None) -> None:
-        if error:
-            reason = error.strerror or error
-            self.saver.warn(f"cannot write to {self.saver.path} ({reason}). The fit goes on, and tries again later.")
-
-    def _name_unsaved_callbacks(self) -> None:
-        if self._first_attributes is None:
-            self._first_attributes = unsaved_attributes(self.learn)
-        for name, changed in changed_attributes(self._first_attributes, self.learn):
-            if name not in self.sequence.told:
-                self.sequence.told.add(name)
-                self.saver.warn(
-                    f"`{name}` seems to keep state in `{'`, `'.join(changed)}`, which a resumed fit would not get "
-                    "back. If that matters, give the callback `state_dict` and `load_state_dict`."
-                )
+    def _report(self, error: OSError | CannotSave | None) -> None:
+        if isinstance(error, CannotSave):
+            self.saver.warn(f"{error}. Until then, a second run carries on from the last checkpoint before that.")
+        elif error:
+            path, reason = self.saver.folder.path, error.strerror or error
+            self.saver.warn(f"cannot write to {path} ({reason}). The fit goes on, and tries again later.")

@@ -221,7 +221,8 @@ class Hasher:
         finally:
             self._depth -= 1
             del self._known[id(value)]
-        spelled = self.labels.get(spelled, spelled)
+        if self.labels and isinstance(value, Tensor):
+            spelled = self.labels.get(_hashed([spelled]), spelled)
         if remember:
             self.met.append(value)
             self._known[id(value)] = spelled

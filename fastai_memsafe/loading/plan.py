@@ -163,6 +163,10 @@ class PlannedLoader:
         "`identity` as the first release worked it out, which its unfinished predictions hold."
         return self.identity
 
+    def item_numbers(self) -> tuple[str, np.ndarray] | None:
+        "The id of the store that the items come from, and the numbers that some of them have there, in any split."
+        return None
+
     def unshared(self) -> Self:
         "The loader of all ranks' items, if this is one rank's part of it."
         return self

@@ -13,7 +13,7 @@ from pathlib import Path
 from fastai.learner import Learner
 
 from ..base.files import drafted
-from ..checkpoints.stops import leave_checkpoint
+from ..base.followed_fits import leave_checkpoint
 from ..loading.lost_workers import UnloadableBatch
 from .explain.history import EpochEnd, Note, Pass
 from .explain.report import NOISE, find_causes, forecast, speed_of

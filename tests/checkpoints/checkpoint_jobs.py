@@ -14,6 +14,7 @@ from pathlib import Path
 import fastai.distributed  # noqa: F401
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from fastai.tabular import all as tab
 from fastai.text import all as text
@@ -21,9 +22,11 @@ from fastai.vision import all as fa
 from torch import nn
 
 from fastai_memsafe.checkpoints.callback import Checkpoints
+from fastai_memsafe.checkpoints.finding import process_history
 from fastai_memsafe.text.rnn.factories import LazyTextDataLoaders
 from fastai_memsafe.text.store.token_store import TokenStore
 
+UNSEEDED = 2**60  # A seed as large as the system draws, and yet repeatable
 TINY = {"emb_sz": 8, "n_hid": 8, "n_layers": 2}
 
 
@@ -52,6 +55,18 @@ def send(name):
 
 def ctrl_c(step, training=True):
     return At(step, send("SIGINT"), training)
+
+
+new_process = process_history._history.cache_clear  # Forgets what this process has done
+
+
+def interrupted(script, *args, **kwargs):
+    with pytest.raises(KeyboardInterrupt):
+        script(*args, **kwargs)
+
+
+def names(folder):
+    return sorted(file.name for file in folder.glob("*.pt"))
 
 
 def halves(model):

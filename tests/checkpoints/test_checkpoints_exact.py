@@ -1,5 +1,6 @@
 """A stopped and resumed run ends as one that was never stopped, in real processes."""
 
+import os
 import random
 import signal
 
@@ -27,9 +28,8 @@ def test_ranks_save_and_resume_together(tmp_path):
     on_rank_1 = At(5, lambda: torch.distributed.get_rank() and send("SIGTERM")())
     assert run(jobs.on_ranks, tmp_path / "cut", on_rank_1, every="1h") == -signal.SIGTERM
     assert run(jobs.on_ranks, tmp_path / "cut", At(4, send("SIGKILL"))) == -signal.SIGKILL
-    alone = forked(lambda: jobs.on_ranks(tmp_path / "cut", [Checkpoints()]))
-    assert "the number of ranks was 2, and is now 1" in str(alone)
-    assert run(jobs.on_ranks, tmp_path / "cut") == expected
+    assert run(jobs.on_ranks, tmp_path / "cut", At(9, send("SIGKILL"))) == expected
+    assert run(jobs.on_ranks, tmp_path / "cut", At(1, send("SIGKILL"))) == expected  # all is skipped
 
 
 def toy_run(path, at, every="1h", **options):
@@ -69,9 +69,9 @@ def test_no_saved_batch_is_trained_again(tmp_path, stop, every, left):
 
 
 def test_an_unseeded_script_carries_on_with_its_first_numbers(tmp_path):
-    expected, _ = toy_run(tmp_path / "whole", At())
-    toy_run(tmp_path, At(3, send("SIGTERM")))
-    assert toy_run(tmp_path, At(), seed=1) == (expected, 15)
+    expected, _ = toy_run(tmp_path / "whole", At(), seed=jobs.UNSEEDED)
+    toy_run(tmp_path, At(3, send("SIGTERM")), seed=jobs.UNSEEDED)
+    assert toy_run(tmp_path, At(), seed=jobs.UNSEEDED + 1) == (expected, 15)
 
 
 def test_sigusr1_saves_and_goes_on(tmp_path):
@@ -83,18 +83,16 @@ def test_sigusr1_saves_and_goes_on(tmp_path):
 
 
 def test_sigterm_does_not_wait_for_a_stalled_loader(tmp_path):
-    loaded = []
-
     def stall(item):
-        loaded.append(item)
-        if len(loaded) == 20:
+        if (tmp_path / "stalled").exists():
             signal.raise_signal(signal.SIGTERM)
             signal.pause()
         return item
 
     expected, _ = toy_run(tmp_path / "whole", At())
-    assert toy_run(tmp_path, At(), after_item=stall) == -signal.SIGTERM
-    assert toy_run(tmp_path, At()) == (expected, 16)
+    assert toy_run(tmp_path, At(2, (tmp_path / "stalled").touch), after_item=stall) == -signal.SIGTERM
+    (tmp_path / "stalled").unlink()
+    assert toy_run(tmp_path, At(), after_item=stall) == (expected, 16)
 
 
 def test_the_scripts_own_handler_is_called_after_the_save(tmp_path):
@@ -110,7 +108,7 @@ def test_the_scripts_own_handler_is_called_after_the_save(tmp_path):
 
 def test_a_kill_during_a_save_leaves_the_last_checkpoint_and_no_litter(tmp_path):
     def die_in_the_next_save():
-        torch.save = lambda state, file: (file.write(b"half"), file.flush(), send("SIGKILL")())
+        os.fsync = lambda descriptor: send("SIGKILL")()
 
     expected, _ = toy_run(tmp_path / "whole", At())
     assert toy_run(tmp_path, At(3, die_in_the_next_save), every=2) == -signal.SIGKILL

@@ -1,36 +1,23 @@
 """Scripts and notebooks with several fits, other jobs, and callbacks with state."""
 
 import shutil
-import sys
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from checkpoint_jobs import At, Checkpoints, ctrl_c, fa, outcome, toy
+from checkpoint_jobs import At, Checkpoints, ctrl_c, fa, interrupted, names, new_process, outcome, toy
 
 from fastai_memsafe.all import pack_items
-from fastai_memsafe.checkpoints import sequence
+from fastai_memsafe.base.followed_fits import FollowsFits, leave_checkpoint
+from fastai_memsafe.base.generators import CPU, get_generators, set_generators
 from fastai_memsafe.checkpoints.state.plain import decode, encode
-from fastai_memsafe.checkpoints.state.randomness import CPU, get_generators, set_generators
-from fastai_memsafe.checkpoints.stops import StopsFits, leave_checkpoint
 from fastai_memsafe.checkpoints.timer import Interval, parse_interval
 from fastai_memsafe.loading.passes import coming_pass
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoints_v1"
-new_process = sequence._sequence.cache_clear
-
-
-def interrupted(script, *args):
-    with pytest.raises(KeyboardInterrupt):
-        script(*args)
-
-
-def names(folder):
-    return sorted(file.name for file in folder.glob("*.pt"))
 
 
 def with_extras(learn):
@@ -59,24 +46,6 @@ def test_a_cell_starts_from_the_same_weights_after_an_error_in_a_batch(tmp_path)
     assert outcome(learn) == expected
 
 
-def test_equal_fits_in_one_cell_are_told_apart(tmp_path, monkeypatch):
-    shell = SimpleNamespace(execution_count=0)
-    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
-
-    def cell(n_fits):
-        shell.execution_count += 1
-        for _ in range(n_fits):
-            learn.fit(1)
-
-    learn = toy(tmp_path, Checkpoints(), at := ctrl_c(15))
-    cell(1)
-    interrupted(cell, 3)
-    cell(3)
-    assert at.counts[True] == 24
-    cell(1)  # a fit after a finished one is a new fit
-    assert at.counts[True] == 30
-
-
 def test_a_skipped_fit_leaves_the_learner_as_it_was(tmp_path, capsys):
     def script():
         new_process()
@@ -86,10 +55,7 @@ def test_a_skipped_fit_leaves_the_learner_as_it_was(tmp_path, capsys):
         return [*found, learn.early_stopping.best, learn.final_record, learn.get_preds()[0].tolist()]
 
     assert script() == script()
-    assert (
-        capsys.readouterr().out
-        == f"Checkpoints: fit 1 in {tmp_path / 'checkpoints'} finished before, so it is skipped.\n"
-    )
+    assert capsys.readouterr().out.strip().endswith("fit-0.pt finished before, so it is skipped.")
 
 
 def test_the_table_shows_the_earlier_epochs(tmp_path):
@@ -124,66 +90,12 @@ def test_two_learners_share_a_folder(tmp_path):
     assert at.counts[True] == 4 and first != second
 
 
-def test_a_loop_of_fits_keeps_few_files_but_those_that_were_saved(tmp_path):
-    def script(at):
-        new_process()
-        learn = toy(tmp_path, Checkpoints(keep=1), at)
-        for number in range(6):
-            learn.fit(1)
-            if number == 1:
-                learn.save("early", with_opt=False)
-        return outcome(learn)
-
-    expected = script(At())
-    assert names(tmp_path / "checkpoints") == ["fit-1.pt", "fit-4.pt", "fit-5.pt"]
-    assert script(at := At()) == expected and at.counts[True] == 0
-
-
-@pytest.mark.parametrize(
-    ("options", "fit", "words"),
-    [
-        ({"width": 9}, (2, 0.01), "the model was a Sequential with 92 weights"),
-        ({"bs": 4}, (2, 0.01), "the batch size was bs=8.* now bs=4"),
-        ({}, (3, 0.01), "the number of epochs was 2, and is now 3"),
-        ({}, (2, 0.02), "the schedule was lr 0.0004"),
-        ({"opt_func": fa.SGD}, (2, 0.01), "adam_step.* now .*sgd_step"),
-    ],
-)
-def test_another_job_is_refused_and_each_remedy_works(tmp_path, options, fit, words):
-    interrupted(toy(tmp_path, Checkpoints(), ctrl_c(3)).fit_one_cycle, 2, 0.01)
-    learn = toy(tmp_path, Checkpoints(), **options)
-    with pytest.raises(ValueError, match=words):
-        learn.fit_one_cycle(*fit)
-    if options:
-        shutil.rmtree(tmp_path / "checkpoints")
-    else:
-        learn.checkpoints.resume = False
-    learn.fit_one_cycle(*fit)
-    assert len(learn.recorder.values) == fit[0] and names(tmp_path / "checkpoints") == ["fit-0.pt"]
-
-
 def test_a_job_that_trained_nothing_is_replaced(tmp_path):
     with pytest.raises(ZeroDivisionError):
         toy(tmp_path, Checkpoints(), At(1, lambda: 1 / 0)).fit(1)
     new_process()
     (learn := toy(tmp_path, Checkpoints(), bs=4)).fit(1)
-    assert learn.train_iter == 12
-
-
-def test_another_split_is_refused_and_another_folder_of_the_same_files_is_not(tmp_path):
-    def fit(root, seed, at):
-        new_process()
-        files = [Path(root, "images", f"{i}.png") for i in range(20)]
-        load = [lambda file: torch.tensor([float(file.stem)])]
-        sets = fa.Datasets(files, [load, load], splits=fa.RandomSplitter(seed=seed)(files))
-        dls = sets.dataloaders(bs=4, num_workers=0, device="cpu")
-        fa.Learner(dls, torch.nn.Linear(1, 1), fa.MSELossFlat(), path=tmp_path, cbs=[Checkpoints(), at]).fit(1)
-
-    interrupted(fit, "/job1", 1, ctrl_c(1))
-    with pytest.raises(ValueError, match=r"(?s)the validation set was 4 items.*Give the splitter a `seed`"):
-        fit("/job1", 2, At())
-    fit("/job2", 1, at := At())
-    assert at.counts[True] == 3
+    assert learn.train_iter == 12 and len(names(tmp_path / "checkpoints")) == 1
 
 
 class Average(fa.Callback):
@@ -202,6 +114,8 @@ class Average(fa.Callback):
 
     after_validate = before_validate
 
+
+class AverageWithStateDict(Average):
     def state_dict(self):
         return {"means": self.means}
 
@@ -218,7 +132,7 @@ class Validates(fa.Callback):
             self.model.train()
 
 
-@pytest.mark.parametrize("kind", [Average, Validates])
+@pytest.mark.parametrize("kind", [Average, AverageWithStateDict, Validates])
 @pytest.mark.parametrize("stop", [(9, True), (3, False)])
 def test_callbacks_of_the_users_carry_on(tmp_path, kind, stop):
     (whole := toy(tmp_path / "whole", kind())).fit(3)
@@ -226,18 +140,6 @@ def test_callbacks_of_the_users_carry_on(tmp_path, kind, stop):
     interrupted(toy(tmp_path, Checkpoints(), kind(), ctrl_c(*stop)).fit, 3)
     (learn := toy(tmp_path, Checkpoints(), kind())).fit(3)
     assert outcome(learn) == expected
-
-
-def test_a_callback_that_seems_to_keep_state_is_named_once(tmp_path):
-    class Counts(fa.Callback):
-        seen = 0
-
-        def after_batch(self):
-            self.seen += 1
-
-    with pytest.warns(UserWarning) as caught:
-        toy(tmp_path, Checkpoints(every=1), Counts(), fa.MixUp()).fine_tune(1)
-    assert [str(warning.message)[:50] for warning in caught] == ["Checkpoints: `Counts` seems to keep state in `seen"]
 
 
 def test_state_that_cannot_be_saved_is_refused_before_any_training(tmp_path):
@@ -284,23 +186,23 @@ def test_the_generator_of_a_gpu_is_saved(monkeypatch):
 
 
 def test_resuming_loads_no_finished_batch(tmp_path):
+    def learner(*cbs):
+        return toy(tmp_path, Checkpoints(), *cbs, after_item=lambda item: loaded.append(item) or item)
+
     loaded = []
-    interrupted(toy(tmp_path, Checkpoints(), ctrl_c(11)).fit, 2)
-    toy(tmp_path, Checkpoints(), after_item=lambda item: loaded.append(item) or item).fit(2)
-    assert len(loaded) == 8 + 16
+    interrupted(learner(ctrl_c(11)).fit, 2)
+    counts = [len(loaded)]
+    learner(At(1, lambda: counts.append(len(loaded)))).fit(2)
+    assert counts[1] - counts[0] == 8 + 2 * (8 + 8 + 2)  # the batch, and the replayed samples
 
 
 def test_the_user_is_told_once_how_a_pytorch_loader_is_resumed(tmp_path, capsys):
     options = {"loader": torch.utils.data.DataLoader}
     interrupted(toy(tmp_path, Checkpoints(), ctrl_c(9), **options).fine_tune, 2)
     assert capsys.readouterr().out.count("read from its start") == 1
-    learn = toy(tmp_path, Checkpoints(), **options)
-    learn.dls.train.collate_fn = lambda rows: torch.utils.data.default_collate(rows[::-1])
-    with pytest.warns(UserWarning, match="began with another batch"):
-        learn.fine_tune(2)
 
 
-class Stops(StopsFits):
+class Stops(FollowsFits):
     "Stops a fit as the guard does: with a batch in hand."
 
     left = 0
@@ -316,16 +218,14 @@ class Stops(StopsFits):
             yield batch
 
 
-@pytest.mark.parametrize("save_between", [False, True])
-def test_a_stop_without_the_callback_leaves_a_checkpoint_and_its_advice_works(tmp_path, save_between):
+def test_a_stop_without_the_callback_leaves_a_checkpoint_and_its_advice_works(tmp_path):
     def script(path, *cbs):
         new_process()
         learn = toy(path, *cbs)
         learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
         lr = float(learn.recorder.losses[-1]) / 100
         learn.fit(1, lr)
-        if save_between:
-            learn.save("between", with_opt=False)
+        learn.save("between", with_opt=False)
         learn.fit_one_cycle(2, lr)
         return outcome(learn)
 
@@ -336,7 +236,7 @@ def test_a_stop_without_the_callback_leaves_a_checkpoint_and_its_advice_works(tm
     with pytest.raises(MemoryError, match=r"from epoch 1, batch 2, add `Checkpoints\('models/memory_guard'\)`"):
         script(tmp_path, stops)
     assert script(tmp_path, Checkpoints("models/memory_guard"), at := At()) == expected
-    assert at.counts[True] == 4 + 6 * save_between
+    assert at.counts[True] == 6 + 4  # the first fit has no checkpoint
 
 
 def test_an_export_predicts_and_writes_nothing(tmp_path):
@@ -373,12 +273,15 @@ def released_script(path, *cbs):
     return learn
 
 
-def test_the_first_format_opens_without_unpickling_and_resumes(tmp_path):
+def test_the_first_format_opens_without_unpickling_and_resumes(tmp_path, capsys):
     "The fixture is `released_script`, stopped after 20 batches."
     shutil.copytree(FIXTURE, tmp_path / "checkpoints")
     assert all("ranks" in torch.load(file, weights_only=True) for file in FIXTURE.glob("*.pt"))
     learn = released_script(tmp_path, Checkpoints(), at := At())
-    assert at.counts[True] == 4
+    assert at.counts[True] == 4 and capsys.readouterr().out.count("written by an earlier release") == 1
+    new_process()
+    assert outcome(released_script(tmp_path, Checkpoints(), at))["weights"] == outcome(learn)["weights"]
+    assert at.counts[True] == 4 and "earlier release" not in capsys.readouterr().out
     torch.testing.assert_close(
         learn.model.state_dict(), released_script(tmp_path).model.state_dict(), atol=0.02, rtol=0
     )
@@ -426,6 +329,7 @@ class Caching(torch.utils.data.Dataset):
 def test_a_dataset_that_fills_a_cache_is_still_the_same(tmp_path):
     def script(at):
         new_process()
+        fa.set_seed(0)
         dls = fa.DataLoaders(*(fa.DataLoader(Caching(), bs=2) for _ in range(2)), device="cpu")
         learn = fa.Learner(dls, torch.nn.Linear(1, 1), fa.MSELossFlat(), path=tmp_path, cbs=[Checkpoints(), at])
         learn.fit(1)
