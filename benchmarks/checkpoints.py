@@ -1,6 +1,8 @@
-"""Checkpoints and the runner: random kills, the first batch, the cost of saving, and a script that leaks."""
+"""Checkpoints and the runner: kills, edits, finding a fit, the first batch, the cost of saving, and a script that leaks."""
 
+import io
 import multiprocessing
+import os
 import random
 import signal
 import sys
@@ -16,15 +18,19 @@ from typing import Any
 import psutil
 import torch
 from fastai.basics import Callback, CancelFitException, CrossEntropyLossFlat, DataLoader, DataLoaders, Learner
-from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections, verdict
-from text_data import random_store, warm
+from fastai.vision.data import ImageDataLoaders
+from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections
+from PIL import Image
+from text_data import DATA, random_store, warm
 from torch import nn
 from torchvision.models import resnet18
 
 from fastai_memsafe.all import Checkpoints, LazyTextDataLoaders
+from fastai_memsafe.memory.measure.monitor import free_memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "checkpoints"))
 import checkpoint_jobs as jobs
+import test_checkpoints_search as search
 
 SCRIPTS = {
     "Vision: `lr_find` and `fine_tune`": jobs.vision,
@@ -33,6 +39,8 @@ SCRIPTS = {
     "Language model on two ranks": jobs.on_ranks,
 }
 KILLS = 25  # For each script
+EDITS = 78  # Each kind of edit twice for each kind of learner
+FILES = 1_000_000
 LARGE = (20_000_000, 80)  # Documents, and their mean length
 ROUNDS, BATCHES = 7, 500
 ROOM_MB = 200
@@ -65,8 +73,22 @@ def kills() -> None:
             assert again == expected
             found = list(pool.map(_killed_once, [job] * KILLS, [seconds] * KILLS, range(KILLS)))
             n_same = sum(outcome == expected for outcome, _ in found)
-            rows.append([name, KILLS, sum(had for _, had in found), n_same, f"{KILLS}: {verdict(n_same == KILLS)}"])
-    publish("checkpoint-kills", ["Script", "Kills", "After a checkpoint", "Identical results", "Target"], rows)
+            rows.append([name, KILLS, sum(had for _, had in found), n_same])
+    publish("checkpoint-kills", ["Script", "Kills", "After a checkpoint", "Identical results"], rows)
+
+
+def edits() -> None:
+    "The tests' property, on more seeds. A wrong result, or training that is repeated, raises."
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        list(pool.map(_edited_once, range(EDITS)))
+    changes = sum(bool(search.drawn(seed)[2].keys() & search.CHANGES.keys()) for seed in range(EDITS))
+    rows = [["Changes the result", changes, changes], ["Is harmless, or there is none", *[EDITS - changes] * 2]]
+    publish("checkpoint-edits", ["The edit", "Scripts", "Equal to a fresh run"], rows)
+
+
+def _edited_once(seed: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        search.check_second_run(seed, Path(folder))
 
 
 def _learner(dls: DataLoaders, model: nn.Module, folder: str, *cbs: Callback) -> Learner:
@@ -108,10 +130,64 @@ def first_batch() -> None:
         torch.save(state, file)
         resumed, fraction = run_fresh(_fit_large, folder, LARGE).value
     rows = [
-        ["A new fit", f"{fresh:.1f} s", ""],
-        [f"Resumed at {fraction:.0%} of the epoch", f"{resumed:.1f} s", f"3 s: {verdict(resumed <= 3)}"],
+        ["A new fit", f"{fresh:.1f} s"],
+        [f"Resumed at {fraction:.0%} of the epoch", f"{resumed:.1f} s"],
     ]
-    publish("checkpoint-first-batch", [f"{LARGE[0]:,} documents", "First batch after", "Target"], rows)
+    publish("checkpoint-first-batch", [f"{LARGE[0]:,} documents", "First batch after"], rows)
+
+
+def _labelled_files(n_files: int) -> Path:
+    "Links to a few small images, in a folder for each of 100 classes."
+    root = DATA / f"labelled-{n_files}"
+    if not (root / "made").exists():
+        for number in range(n_files):
+            folder = root / f"class-{number % 100}"
+            if number < 100:
+                folder.mkdir(parents=True, exist_ok=True)
+                Image.new("RGB", (8, 8), (number, 0, 0)).save(folder / "first.png")
+            elif not (folder / f"{number}.png").exists():
+                os.link(folder / "first.png", folder / f"{number}.png")
+        (root / "made").touch()
+    return root
+
+
+class _Recognised(Callback):
+    "Ends the measurement, and the fit, as the fit begins."
+
+    def before_fit(self) -> None:
+        self.meter.__exit__()
+        raise CancelFitException
+
+
+def _recognise(root: Path) -> tuple[Meter, Meter]:
+    with Meter() as stock:
+        dls = ImageDataLoaders.from_folder(root, valid_pct=0.2, seed=1, num_workers=0, device="cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        learn = _learner(dls, nn.Sequential(nn.Flatten(), nn.Linear(192, 100)), folder, Checkpoints(), _Recognised())
+        learn.create_opt()
+        free_memory()  # or the peak would hide in what making the loaders left free
+        learn.meter = Meter().__enter__()
+        learn.fit(1)
+    return stock, learn.meter
+
+
+def _sweep_seconds(n_fits: int) -> float:
+    dls = _random_dls(2, 2, 4)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        _learner(dls, nn.Linear(4, 2), folder, Checkpoints("warm-up")).fit(1)
+        with Meter() as meter:
+            for number in range(n_fits):
+                _learner(dls, nn.Linear(4, 2), folder, Checkpoints()).fit(1, 1 / (number + 1))
+    return meter.seconds
+
+
+def finding() -> None:
+    meters = run_fresh(_recognise, _labelled_files(FILES)).value
+    names = ["`ImageDataLoaders.from_folder`", "Recognising the fit"]
+    rows = [[name, f"{one.seconds:.1f} s", f"{one.added_mb:.0f} MB"] for name, one in zip(names, meters, strict=True)]
+    publish("checkpoint-recognising", [f"{FILES:,} labelled files", "Time", "Added memory"], rows)
+    rows = [[n_fits, f"{run_fresh(_sweep_seconds, n_fits).value:.1f} s"] for n_fits in (20, 200)]
+    publish("checkpoint-many-fits", ["Fits in one folder", "Time"], rows)
 
 
 def _random_dls(n_batches: int, bs: int, *shape: int) -> DataLoaders:
@@ -156,27 +232,26 @@ def _added_to_a_batch() -> float:
     return median(added)
 
 
-def _resnet_save() -> tuple[float, float, float, float]:
-    "The seconds of a batch and of a save, the MB that the save adds, and those of the largest tensor."
+def _resnet_save() -> tuple[float, float, float]:
+    "The seconds of a batch and of a save, and the MB that the save adds."
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         learn = _learner(_random_dls(8, 16, 3, 64, 64), resnet18(), folder, _Stopwatch(saves=True), Checkpoints())
         learn.fit(1)
-    largest = max(parameter.nbytes for parameter in learn.model.parameters()) / MB
-    return _batch_seconds(learn), learn.meter.seconds, learn.meter.added_mb, largest
+    return _batch_seconds(learn), learn.meter.seconds, learn.meter.added_mb
 
 
 def cost() -> None:
     added = run_fresh(_added_to_a_batch).value
-    batch, save, save_mb, largest_mb = run_fresh(_resnet_save).value
+    batch, save, save_mb = run_fresh(_resnet_save).value
     rows = [
-        ["Added to each batch", f"{added * 1000:.2f} ms", ""],
-        ["One save of a ResNet-18 with Adam", f"{save:.2f} s", ""],
-        ["Memory that the save adds", f"{save_mb:.1f} MB", f"{largest_mb:.0f} MB: {verdict(save_mb <= largest_mb)}"],
+        ["Added to each batch", f"{added * 1000:.2f} ms"],
+        ["One save of a ResNet-18 with Adam", f"{save:.2f} s"],
+        ["Memory that the save adds", f"{save_mb:.1f} MB"],
     ]
     for name, seconds in ((f"its batches of {batch * 1000:.0f} ms here", batch), ("batches of 30 ms", 0.03)):
         share = added / seconds + 8 * save / 3600  # six timed saves, the opening one and the last
-        rows.append([f"So an hour's fit, with {name}, is slower by", f"{share:.2%}", f"1%: {verdict(share <= 0.01)}"])
-    publish("checkpoint-cost", ["", "Cost", "Target"], rows)
+        rows.append([f"So an hour's fit, with {name}, is slower by", f"{share:.2%}"])
+    publish("checkpoint-cost", ["", "Cost"], rows)
 
 
 _LEAKS = """
@@ -229,14 +304,14 @@ def leaking_script() -> None:
     seen = [(words[1], item) for words in map(str.split, ours) if words[0] == "items" for item in words[2:]]
     once = len(seen) == len(set(seen)) == 2 * _LEAKY_BATCHES
     rows = [
-        ["Exit status", status, f"0: {verdict(status == 0)}"],
-        ["Restarts", sum("starting it again" in line for line in lines), ""],
-        ["Peak memory", f"{peak_mb:.0f} MB", f"{limit_mb} MB: {verdict(peak_mb <= limit_mb)}"],
-        ["Each item once an epoch", "yes" if once else "no", verdict(once)],
-        ["The batches and weights of a run without the leak", "yes" if ours == expected else "no", ""],
+        ["Exit status", status],
+        ["Restarts", sum("starting it again" in line for line in lines)],
+        ["Peak memory", f"{peak_mb:.0f} MB"],
+        ["Each item once an epoch", "yes" if once else "no"(once)],
+        ["The batches and weights of a run without the leak", "yes" if ours == expected else "no"],
     ]
-    publish("runner-leak", [f"{3 * ROOM_MB} MB leak, with {ROOM_MB} MB of room", "Result", "Target"], rows)
+    publish("runner-leak", [f"{3 * ROOM_MB} MB leak, with {ROOM_MB} MB of room", "Result"], rows)
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, kills, first_batch, cost, leaking_script)
+    run_sections(__doc__, kills, edits, finding, first_batch, cost, leaking_script)

@@ -36,7 +36,7 @@ class FollowsFits(NotExported):
         return super().__new__(cls)
 
     def make_follower(self) -> Follower | None:
-        return FollowsFits.default_follower and FollowsFits.default_follower(self.learn)  # type: ignore[return-value]
+        return FollowsFits.default_follower and FollowsFits.default_follower(self.learn)
 
 
 _followers: dict[int, tuple[int, Follower]] = {}  # By the id of each learner that is in a fit, with its thread

@@ -6,6 +6,7 @@
 __all__ = ['State', 'Record', 'FitFolder', 'make_room']
 
 # %% ../../nbs/api/checkpoints/fit_folder.ipynb #dc6da683
+import json
 import os
 import pickle
 import shutil
@@ -54,6 +55,10 @@ class Record:
         return f"fit-{self.number}.pt"
 
 
+def _checksum(fields: dict[str, Any]) -> str:
+    return digest(json.dumps(fields).encode())
+
+
 def _damaged(file: Path, remedy: str) -> ValueError:
     return ValueError(f"{file} is damaged, perhaps by an unfinished copy. Copy it again, or delete {remedy}.")
 
@@ -88,6 +93,11 @@ class FitFolder:
                 self.write_manifest()
             yield
 
+    def create(self) -> None:
+        "Raises if checkpoints cannot be kept here."
+        with self.locked():
+            pass
+
     def write_manifest(self) -> None:
         write_json(self.result.path / MANIFEST, {"format": self.result.format, "version": self.result.version})
 
@@ -109,7 +119,7 @@ class FitFolder:
     def write_record(self, record: Record) -> None:
         fields = vars(record) | {"identity": record.identity.to_json()}
         self.own_folder(record).mkdir(parents=True, exist_ok=True)
-        write_json(self.own_folder(record) / "record.json", {"checksum": digest(fields), **fields})
+        write_json(self.own_folder(record) / "record.json", {"checksum": _checksum(fields), **fields})
 
     def take(self, record: Record, stack: ExitStack, wait: bool = True) -> bool:
         "Lock the fit until `stack` is closed, unless another job is running it."
@@ -183,7 +193,7 @@ class FitFolder:
         if file not in _parsed or _parsed[file][0] != stamp:
             try:
                 fields = read_json(file)
-                is_whole = fields.pop("checksum") == digest(fields)
+                is_whole = fields.pop("checksum") == _checksum(fields)
             except (ValueError, KeyError, AttributeError, TypeError):
                 is_whole = False
             if not is_whole:

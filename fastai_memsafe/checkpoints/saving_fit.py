@@ -51,8 +51,7 @@ class _FoundFit(Tracker):
     def _look_up(self, stack: ExitStack) -> State | None:
         "Find the fit's record and lock it until `stack` is closed. Returns the checkpoint to go on from, if any."
         saver, description = self.saver, Description(self.learn)
-        with saver.folder.locked():  # a folder that cannot be written is refused before the look at all items
-            pass
+        saver.ranks.lead(saver.folder.create)  # so that it is refused before the look at all items
         settings = description.settings()
         parts = joined_ranks(saver.ranks.run(partial(parts_of_rank, description))) | settings
         saver.generators = Generators(description.objects, description.loading_objects)
@@ -86,7 +85,7 @@ class _FoundFit(Tracker):
                 folder.write_record(record)
                 if not has_checkpoint:
                     ItemOrder.write(description.data.sets[0], self._items_file)
-            for removed in make_room(folder, record, self.keep):
+            for removed in () if has_checkpoint else make_room(folder, record, self.keep):
                 self.saver.say(f"{self._name(removed)} is deleted, as the folder takes more of the disk than is free.")
         return Found(record, has_checkpoint, news)
 
@@ -141,11 +140,16 @@ class SavingFit(_FoundFit):
             is_skipped = self._begin(stack)
             sizes = log_sizes(self.learn)
             try:
-                with self.signals, unwrapped_on_error(self.learn), saves_reported(self.note_saved_file):
+                with (
+                    self.signals,
+                    unwrapped_on_error(self.learn),
+                    saves_reported(self.note_saved_file, self.learn.model),
+                ):
                     self.run_fit(fit, body)
             except BaseException:
-                with suppress(Exception):  # the first error is the one to show
-                    self.search and self.search.note_interruption()
+                if self.search:
+                    with suppress(Exception):  # the first error is the one to show
+                        self.search.note_interruption()
                 raise
             if self.search:
                 self.search.note_result(self.saver.record, weight_digests(self.learn))

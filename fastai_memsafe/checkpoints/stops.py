@@ -49,7 +49,7 @@ class StoppableFit(Tracker):
         if not hasattr(self.learn, "lr_finder"):
             self.history.of(self.learn).fits.append((self.history.run(), ""))
         try:
-            with unwrapped_on_error(self.learn), saves_reported(self.note_saved_file):
+            with unwrapped_on_error(self.learn), saves_reported(self.note_saved_file, self.learn.model):
                 self.run_fit(fit, body)
         except BaseException:
             self.history.note_stop(self.learn)

@@ -11,15 +11,23 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .bytecode import FILLING_METHODS, nested, vars_of
 
 # %% ../../nbs/api/identity/settings.ipynb #eb736b3a
-@lru_cache(4096)
+_Function = TypeVar("_Function", bound=Callable)
+
+
+def _cached(function: _Function) -> _Function:
+    "Parsing source is slow. This is `lru_cache` with the function's own type, as mypy takes no class for hashable."
+    return cast(_Function, lru_cache(4096)(function))
+
+
+@_cached
 def syntax_of(code: CodeType) -> ast.FunctionDef | None:
     "The syntax tree of a function that was made with `def`, if its source can be found."
     try:
@@ -76,7 +84,7 @@ def _methods(cls: type, name: str) -> list[FunctionType]:
     return [function for base in cls.__mro__ for function in functions_in(vars(base).get(name))]
 
 
-@lru_cache(1024)
+@_cached
 def working_methods(cls: type, entries: re.Pattern = _WORKING) -> list[FunctionType]:
     "The methods of `cls` whose names match `entries`, and those that they call."
     defined = {name for base in cls.__mro__ for name in vars(base)} - {"__init__"}
@@ -107,7 +115,7 @@ def _own(targets: set[str]) -> frozenset[str]:
     return frozenset(target[5:] for target in targets if re.fullmatch(r"self\.\w+", target))
 
 
-@lru_cache(1024)
+@_cached
 def fleeting_attributes(cls: type) -> frozenset[str]:
     "The attributes of an instance of `cls` that come from a clock or a new id."
     found: set[str] = set()
@@ -119,7 +127,7 @@ def fleeting_attributes(cls: type) -> frozenset[str]:
     return _own(found)
 
 
-@lru_cache(1024)
+@_cached
 def assigned_attributes(cls: type, only: re.Pattern = _WORKING) -> frozenset[str]:
     "The attributes, other than fleeting ones, that the working methods of `cls` change, or `only` some of them."
     targets = {one.target.split("[")[0] for function in working_methods(cls, only) for one in _assignments(function)}
@@ -137,7 +145,7 @@ def _kept_arguments(cls: type) -> set[str]:
     }
 
 
-@lru_cache(1024)
+@_cached
 def state_attributes(cls: type) -> frozenset[str]:
     "The attributes that the working methods of `cls` change, and that do not come from its constructor's arguments."
     changes = [one for function in working_methods(cls) for one in _assignments(function)]
@@ -156,6 +164,5 @@ def state_attributes(cls: type) -> frozenset[str]:
 
 def settings_of(owner: object) -> dict[str, Any]:
     "The attributes of `owner` that are neither state nor fleeting."
-    cls: Any = type(owner)
-    left_out = state_attributes(cls) | fleeting_attributes(cls)
+    left_out = state_attributes(type(owner)) | fleeting_attributes(type(owner))
     return {name: value for name, value in vars_of(owner).items() if name not in left_out}

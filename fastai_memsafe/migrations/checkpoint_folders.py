@@ -31,6 +31,7 @@ from ..identity.evidence import Identity
 from ..loading.adapters import adapt
 from ..loading.identity import holdings
 from ..loading.plan import PlannedLoader
+from .loader_identities import released_identity
 
 # %% ../../nbs/api/migrations/checkpoint_folders.ipynb #bf651b41
 Job = dict[str, str]
@@ -137,7 +138,7 @@ def _held(dataset: Sized) -> Any:
 
 
 def _describe_items(dl: Iterable, dataset: Any, count: int) -> str:
-    identity = dl.identity if isinstance(dl, PlannedLoader) else None
+    identity = released_identity(dl) if isinstance(dl, PlannedLoader) else None
     if identity is None:
         identity = [*_digests(_held(dataset)), getattr(dl, "vocab", None)]
     return f"{count:,} items ({_short(identity)})"

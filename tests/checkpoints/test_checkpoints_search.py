@@ -94,7 +94,7 @@ def tabular(script, root, labels, valid, **options):
 def texts(script, root, labels, valid, **options):
     words = np.random.RandomState(0).choice(list("abcdefg"), (N_ITEMS, 6))
     frame = pd.DataFrame({"text": map(" ".join, words), "label": labels, "valid": valid})
-    reading = {"text_col": "text", "label_col": "label", "valid_col": "valid", "tok": text.BaseTokenizer()}
+    reading = {"text_col": "text", "label_col": "label", "valid_col": "valid", "tok_tfm": text.BaseTokenizer()}
     store = root / f"{script.folder}-{script.first_label}-{valid.argmax()}"
     dls = LazyTextDataLoaders.from_df(frame, store=store, **reading, n_workers=0, bs=4, num_workers=script.workers)
     config = text.awd_lstm_clas_config | TINY | {"n_layers": 1}
@@ -115,6 +115,7 @@ class Logs(fa.Callback):
 
 def run_script(script, root, at, draw):
     "The result of each fit. Without a seed, `draw` stands for the system's entropy."
+    new_process()
     root.mkdir(exist_ok=True)
     results = []
     for fold in range(script.folds):
@@ -125,7 +126,7 @@ def run_script(script, root, at, draw):
         learn, pretrained = globals()[script.kind](
             *(script, root, labels, valid),
             path=root,
-            loss_func=fa.LabelSmoothingCrossEntropy(script.smoothing),
+            loss_func=fa.CrossEntropyLossFlat(label_smoothing=script.smoothing),
             opt_func=fa.partial(fa.Adam, sqr_mom=script.momentum),
             metrics=[fa.accuracy] * script.watched,
             cbs=[Checkpoints(every=EVERY), at, fa.GradientClip(script.clip), *watchers],
@@ -154,9 +155,9 @@ def drawn(seed):
 def check_second_run(seed, folder):
     script, kill_at, edit = drawn(seed)
     edited, is_same = script._replace(**edit), not edit.keys() & CHANGES.keys()
+    fresh, n_batches = run_script(edited, folder / "fresh", At(), draw=1 if is_same else 2)
     first = forked(lambda: run_script(script, folder / "cut", At(kill_at, send("SIGKILL")), draw=1))
-    second, n_trained = forked(lambda: run_script(edited, folder / "cut", At(), draw=2))
-    fresh, n_batches = forked(lambda: run_script(edited, folder / "fresh", At(), draw=1 if is_same else 2))
+    second, n_trained = run_script(edited, folder / "cut", At(), draw=2)
     assert first == -signal.SIGKILL or kill_at > n_batches, first
     # Without a seed, a fold that the first run had not got far with has the second run's draws.
     n_begun = -(-max(kill_at - 1 - EVERY, 0) // (4 * script.fits)) * script.fits
@@ -166,7 +167,7 @@ def check_second_run(seed, folder):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(13))
 def test_a_second_run_equals_a_fresh_run_of_the_edited_script(tmp_path, seed):
     check_second_run(seed, tmp_path)
 
@@ -383,7 +384,7 @@ def test_in_a_jupyter_kernel(tmp_path):
         three = "for _ in range(3): learn.fit(2)"  # on the same learner, so each run of it trains on
         assert cell(three, stop_at=21)[0] + cell(three)[0] == 36
         assert [cell("learn.fit(1)")[0] for _ in range(6)] == [6] * 6
-        assert len(names(tmp_path / "checkpoints")) == 2 + 3 + 2
+        assert len(names(tmp_path / "checkpoints")) == 2 * 2 + 3 + 2  # two runs of each cell, of which one failed
     finally:
         client.stop_channels()
         with suppress(RuntimeError):

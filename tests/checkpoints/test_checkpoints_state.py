@@ -143,6 +143,22 @@ def test_each_skipped_fold_gets_its_own_best_model_table_and_log(tmp_path):
     assert at.counts[True] == 0 and first[1].count("epoch") == 2
 
 
+def test_a_skipped_fit_writes_its_pretrained_folder_again(tmp_path):
+    class Pretrained(torch.nn.Sequential):
+        def save_pretrained(self, save_directory):
+            save_directory.mkdir(exist_ok=True)
+            (save_directory / "weights.txt").write_text(str(as_lists(self.state_dict())))
+
+    def script(seed, at):
+        saves = fa.Callback(after_epoch=lambda cb: cb.model.save_pretrained(save_directory=cb.path / "best"))
+        learn = toy(tmp_path, Checkpoints(), saves, at, seed=seed)
+        learn.model = Pretrained(*learn.model)
+        learn.fit(1)
+        return (tmp_path / "best" / "weights.txt").read_text()
+
+    assert script(1, At()) != script(2, At()) != script(1, at := At()) and at.counts[True] == 0
+
+
 def test_a_new_metric_is_measured_for_a_skipped_fit_and_the_others_keep_their_columns(tmp_path):
     (fresh := toy(tmp_path, metrics=[fa.error_rate, fa.accuracy])).fit(2)
     toy(tmp_path, Checkpoints(), metrics=fa.accuracy).fit(2)

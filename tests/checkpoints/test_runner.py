@@ -1,6 +1,7 @@
 """`fastai-memsafe run`, on real scripts in fresh interpreters."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -153,3 +154,35 @@ def test_a_kill_after_the_fit_is_reported_as_what_it_was_and_not_retried(tmp_pat
     assert status == 137 and "starting it again" not in err and words[0] in err, err
     report = " ".join(diagnose(tmp_path / "train.memsafe").split())
     assert all(part in report for part in words) and "no trouble" not in report, report
+
+
+@pytest.mark.posix
+def test_a_killed_search_goes_on_and_other_arguments_train_only_what_differs(tmp_path):
+    code = """
+        import os, secrets, sys
+        from fastai.basics import *
+
+        class KilledOnce(Callback):
+            def after_step(self):
+                print("step", flush=True)
+                if os.path.exists("trial-0") and not os.path.exists("killed"):
+                    Path("killed").touch()
+                    os.kill(os.getpid(), 9)
+
+        def fit(seed, lr):
+            set_seed(seed)
+            rows = DataLoader([(tensor([1.0]), tensor([0.0]))] * 2, bs=2)
+            learn = Learner(DataLoaders(rows, rows), nn.Linear(1, 1), MSELossFlat(), cbs=KilledOnce())
+            learn.fit(1, lr)
+            print("weight", learn.model.weight.item())
+
+        fit(0, 0.1)
+        fit(int(sys.argv[1]), 0.1)
+        while (trial := len(list(Path().glob("trial-*")))) < 2:
+            fit(0, secrets.SystemRandom().random())
+            Path(f"trial-{trial}").touch()
+    """
+    runs = [finish(start(tmp_path, code, args=[seed])) for seed in "12"]
+    assert [(status, out.count("step")) for status, out, _ in runs] == [(0, 5), (0, 1)], runs
+    first, second = (re.findall(r"weight (\S+)", out)[:2] for _, out, _ in runs)
+    assert first[0] == second[0] and first[1] != second[1]

@@ -143,7 +143,7 @@ def _batch_size(dl: Any) -> str:
 def _metrics_acted_on(cb: Callback, learn: Learner) -> list:
     if isinstance(cb, TrackerCallback):
         return [metric for metric in learn.metrics if cb.monitor.endswith(metric.name)]
-    own = (method for method in working_methods(type(cb)) if not is_fastais(method))  # type: ignore[arg-type]
+    own = (method for method in working_methods(type(cb)) if not is_fastais(method))
     reads_them = any({"recorder", "final_record", "metrics"}.intersection(method.__code__.co_names) for method in own)
     return list(learn.metrics) if reads_them else []
 

@@ -41,7 +41,7 @@ def is_fastais(kind: type | FunctionType) -> bool:
 def _own_methods(cb: Callback) -> list[FunctionType]:
     "The code that `cb` adds to fastai's classes, also as in `Callback(after_epoch=...)`."
     given = [getattr(value, "__func__", value) for name, value in vars(cb).items() if name in Callback._methods]
-    return [method for method in working_methods(type(cb)) if not is_fastais(method)] + given  # type: ignore[arg-type]
+    return [method for method in working_methods(type(cb)) if not is_fastais(method)] + given
 
 
 def shared_objects(met: Iterable) -> set[int]:

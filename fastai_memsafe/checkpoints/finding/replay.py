@@ -75,7 +75,7 @@ def replay_items(sets: list[LoadedSet], objects: list) -> Replayed | None:
 
     def attempt() -> Replayed:
         with _without_trace([*objects, *_pipelines(sets)], torch.device("cpu")):
-            return Replayed.of([_outcome(lambda one=one: _load(one, _ITEMS, objects)) for one in sets])  # type: ignore
+            return Replayed.of([_outcome(lambda one=one: _load(one, _ITEMS, objects)) for one in sets])
 
     first = attempt()
     return None if first.change_from(attempt()) else first

@@ -21,6 +21,7 @@ from .process_history import Interruption, Use, loop_counters, process_history
 from ..fit_folder import FitFolder, Record
 from ...identity.evidence import Described, Difference, Evidence, Identity
 from ...identity.hashing import digest
+from ...identity.settings import assigned_attributes
 from ...loading.adapters import adapt
 from ...migrations.checkpoint_folders import format_1_parts, upgrade_folder
 
@@ -119,7 +120,7 @@ class Search:
         return [
             cb
             for cb in self.learn.cbs
-            if cb not in self.description.observers
+            if cb not in self.description.observers and assigned_attributes(type(cb))
             if not is_fastais(type(cb)) or (isinstance(cb, TrackerCallback) and not cb.reset_on_fit)
         ]
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
 from torch import Tensor, nn
 
@@ -47,7 +48,7 @@ def _class_name(kind: type) -> str:
 def _users_class(name: str) -> type | None:
     "The class called `name`, if the user has defined it. No module is imported, and no library's class is made."
     module, _, path = name.partition(":")
-    kind = reduce(lambda owner, part: vars_of(owner).get(part), path.split("."), sys.modules.get(module))  # type: ignore
+    kind = reduce(lambda owner, part: vars_of(owner).get(part), path.split("."), sys.modules.get(module))
     return kind if isinstance(kind, type) and (kind is SimpleNamespace or not is_installed(kind)) else None
 
 
@@ -96,7 +97,7 @@ def _view_key(t: Tensor) -> tuple | None:
 
 
 def _lasting(owner: object) -> dict[str, Any]:
-    fleeting = fleeting_attributes(type(owner))  # type: ignore[arg-type]
+    fleeting = fleeting_attributes(type(owner))
     return {name: value for name, value in vars(owner).items() if name not in fleeting}
 
 
@@ -121,7 +122,7 @@ class _ObjectDecoder(Decoder):
                 return self._filled(old if _class_name(type(old)) == name else None, name, state, training)
             case ("object", name, attributes):
                 kind = _users_class(name)
-                found = old if _class_name(type(old)) == name or kind is None else kind.__new__(kind)  # type: ignore
+                found = old if _class_name(type(old)) == name or kind is None else kind.__new__(kind)
                 for key, part in attributes.items() if found is not None else ():
                     vars(found)[key] = self.decode(part, vars(found).get(key))
                 return found
@@ -178,7 +179,8 @@ def _candidates(owner: Any) -> dict[str, Any]:
         return {}
     found = _lasting(owner)
     if isinstance(owner, Callback):
-        return {name: value for name, value in found.items() if name not in ("learn", "_state")}
+        column = ["idx"] if isinstance(owner, TrackerCallback) else []  # which moves if a metric is added
+        return {name: value for name, value in found.items() if name not in ("learn", "_state", *column)}
     if isinstance(owner, Learner):
         return {name: v for name, v in found.items() if name not in _OF_THE_LOOP and not isinstance(v, Callback)}
     if isinstance(owner, nn.Module):
@@ -211,7 +213,8 @@ class Attributes:
         for name, owner in _owners(self.learn, self._loss_func).items():
             for key, value in _candidates(owner).items() if isinstance(owner, Callback | Learner) else ():
                 encoder.needs = self._made[name, key] = set()
-                encoder.encode(value) if self._may_have_changed(name, owner, key, value) else None
+                if self._may_have_changed(name, owner, key, value):
+                    encoder.encode(value)
 
     def take(self, copy_below: int = 0) -> tuple[dict[str, Any], list[tuple[object, str]]]:
         "The changed attributes of each owner; and the owner and name of each that could not be put back."
@@ -254,7 +257,7 @@ def _is_fastais_callback(owner: object) -> bool:
 
 
 def _assigns(owner: object, key: str) -> bool:
-    return not _is_fastais_callback(owner) and key in assigned_attributes(type(owner))  # type: ignore[arg-type]
+    return not _is_fastais_callback(owner) and key in assigned_attributes(type(owner))
 
 
 def _mark(plain: object, hasher: Hasher | None = None) -> str:

@@ -102,7 +102,7 @@ def record_state(learn: Learner) -> dict[str, Any]:
     state: dict[str, Any] = {"learner": _attributes(learn, _COUNTERS)}
     if scaler := vars(learn).get("scaler"):
         state["scaler"] = scaler.state_dict()
-    metrics = []
+    metrics: list = []
     if recorder := vars(learn).get("recorder"):
         state["smooth_loss"] = _attributes(recorder.smooth_loss, ["count", "val"])
         state["recorder"] = _attributes(recorder, _RECORDED)

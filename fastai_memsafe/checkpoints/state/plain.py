@@ -61,7 +61,9 @@ class Encoder:
         raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
 
     def _array(self, value: Any) -> tuple:
-        array = np.require(value, requirements="CW") if value.size >= self.copy_below else np.array(value, order="C")
+        array = (
+            np.require(value, requirements=["C", "W"]) if value.size >= self.copy_below else np.array(value, order="C")
+        )
         content = torch.from_numpy(array.reshape(-1).view(np.uint8))
         return ("array" if isinstance(value, np.ndarray) else "number", value.dtype.str, list(value.shape), content)
 

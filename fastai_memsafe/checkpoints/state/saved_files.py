@@ -22,28 +22,50 @@ from ...identity.stamps import Stamp, file_digest
 
 # %% ../../../nbs/api/checkpoints/state/saved_files.ipynb #a7dd1a73
 _listeners: dict[int, Callable[[Path], None]] = {}  # By thread
+_stock: dict[tuple[Any, str], Callable] = {}  # The functions that are wrapped, by their owner and name
+
+
+def _stamps(place: object) -> dict[Path, Stamp]:
+    "Those of the file at `place`, or of the files in that folder."
+    name = place if isinstance(place, str | os.PathLike) else getattr(place, "name", None)  # an open file has one
+    if not isinstance(name, str | os.PathLike):
+        return {}
+    path = Path(name).absolute()
+    return {file: Stamp.of(file) for file in (path.iterdir() if path.is_dir() else [path])}
+
+
+def _reporting(stock: Callable) -> Callable:
+    "`stock`, whose second argument is the file or the folder that it writes."
+
+    @wraps(stock)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        place = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("save_directory"))
+        before = _stamps(place)
+        result = stock(*args, **kwargs)
+        for file, stamp in _stamps(place).items() if threading.get_ident() in _listeners else ():
+            if len(before) == 1 or stamp != before.get(file):
+                _listeners[threading.get_ident()](file)
+        return result
+
+    return save
 
 
 @contextmanager
-def saves_reported(listener: Callable[[Path], None]) -> Iterator[None]:
-    "A context in which `listener` is told of each file that this thread writes with `torch.save`."
-    stock = getattr(torch.save, "stock", torch.save)
-
-    @wraps(stock)
-    def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-        stock(obj, f, *args, **kwargs)
-        name = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
-        if isinstance(name, str | os.PathLike) and threading.get_ident() in _listeners:
-            _listeners[threading.get_ident()](Path(name).absolute())
-
-    vars(save)["stock"] = stock
-    torch.save, _listeners[threading.get_ident()] = save, listener
+def saves_reported(listener: Callable[[Path], None], model: torch.nn.Module) -> Iterator[None]:
+    "A context in which `listener` is told of the files that this thread saves, with torch or from a part of `model`."
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    for owner, name in [(torch, "save"), *((kind, "save_pretrained") for kind in kinds)]:
+        if name in vars(owner) and (owner, name) not in _stock:
+            _stock[owner, name] = vars(owner)[name]
+            setattr(owner, name, _reporting(_stock[owner, name]))
+    _listeners[threading.get_ident()] = listener
     try:
         yield
     finally:
         del _listeners[threading.get_ident()]
-        if not _listeners:
-            torch.save = stock
+        while _stock and not _listeners:
+            (owner, name), stock = _stock.popitem()
+            setattr(owner, name, stock)
 
 # %% ../../../nbs/api/checkpoints/state/saved_files.ipynb #138c82fb
 class SavedFiles:
