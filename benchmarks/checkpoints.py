@@ -1,4 +1,4 @@
-"""Checkpoints and the runner: kills, edits, finding a fit, the first batch, the cost of saving, and a script that leaks."""
+"""Checkpoints and the runner: kills, edits, finding a fit, the cost of saving, and a script that leaks."""
 
 import io
 import multiprocessing

@@ -161,8 +161,10 @@ class _Protection:
 
     def _checkpoints(self, cbs: list["Callback"]) -> list["Callback"]:
         from fastai_memsafe.checkpoints.callback import Checkpoints
+        from fastai_memsafe.checkpoints.finding.fit_identity import NOT_CHOSEN_SEEDS
         from fastai_memsafe.checkpoints.saver import ON_PROGRESS
 
+        NOT_CHOSEN_SEEDS.add(self.attempt.seed)
         ON_PROGRESS[:] = [self._note_progress]
         own = [cb for cb in cbs if isinstance(cb, Checkpoints)]
         for checkpoints in own:

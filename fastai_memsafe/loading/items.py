@@ -21,7 +21,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ..identity.bytecode import vars_of
 from ..identity.settings import settings_of
-from .columns import Column, Scan, columns_of, pipeline_columns, spread
+from .scans import Column, Scan, columns_of, pipeline_columns, spread
 
 # %% ../../nbs/api/loading/items.ipynb #e5b09662
 def _is_column(value: Any, n_items: int) -> bool:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Self
 
+import numpy as np
 from fastai.data.core import TfmdDL
 
 from ..sampling.mixing import Weighted
@@ -104,6 +105,12 @@ class LazyLoader(ResumableLoader):
     def identity(self) -> Any:
         "Equal only for loaders of the same stored items; `None` if they are not from a store."
         return self.dataset.identity() if isinstance(self.dataset, TextDataset) else None
+
+    def item_numbers(self) -> tuple[str, np.ndarray] | None:
+        documents = getattr(self.dataset, "documents", self.dataset)  # a dataset of windows is cut from another
+        if not isinstance(documents, StoredDataset) or not len(documents):
+            return None
+        return documents.store.id, np.concatenate([docs[docs < 2**20] for _, docs in documents.selection.scan()])
 
     @property
     def first_release_identity(self) -> Any:

@@ -17,7 +17,7 @@ from ...identity.evidence import Described, Evidence
 from ...identity.hashing import digest
 from ...identity.stamps import SAMPLED_FILES, FileSet, is_small
 from ...loading.adapters import Adapter, adapt
-from ...loading.columns import Scan, spread
+from ...loading.scans import Scan, spread
 
 # %% ../../../nbs/api/checkpoints/finding/loaded_data.ipynb #94b13954
 SETS = ("the training set", "the validation set")

@@ -10,6 +10,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -58,7 +59,7 @@ def _load(loaded: LoadedSet, n: int, objects: list) -> list:
     if isinstance(dl, DataLoader) and dl.indexed:
         for name in ("after_item", "before_batch", "after_batch"):  # as `before_iter` does, which may do much more
             if hasattr(pipeline := vars(dl).get(name), "split_idx"):
-                pipeline.split_idx = getattr(dataset, "split_idx", None)  # type: ignore[union-attr]
+                pipeline.split_idx = getattr(dataset, "split_idx", None)
         return [dl.do_item(position) for position in loaded.sample(n)]
     if hasattr(dataset, "__getitem__") and not isinstance(dataset, torch.utils.data.IterableDataset):
         return [dataset[position] for position in loaded.sample(n)]
@@ -75,7 +76,7 @@ def replay_items(sets: list[LoadedSet], objects: list) -> Replayed | None:
 
     def attempt() -> Replayed:
         with _without_trace([*objects, *_pipelines(sets)], torch.device("cpu")):
-            return Replayed.of([_outcome(lambda one=one: _load(one, _ITEMS, objects)) for one in sets])
+            return Replayed.of([_outcome(partial(_load, one, _ITEMS, objects)) for one in sets])
 
     first = attempt()
     return None if first.change_from(attempt()) else first

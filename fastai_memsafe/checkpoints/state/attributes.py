@@ -121,7 +121,7 @@ class _ObjectDecoder(Decoder):
             case ("state", name, state, training):
                 return self._filled(old if _class_name(type(old)) == name else None, name, state, training)
             case ("object", name, attributes):
-                kind = _users_class(name)
+                kind: Any = _users_class(name)
                 found = old if _class_name(type(old)) == name or kind is None else kind.__new__(kind)
                 for key, part in attributes.items() if found is not None else ():
                     vars(found)[key] = self.decode(part, vars(found).get(key))
