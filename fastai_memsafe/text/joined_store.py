@@ -12,40 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..identity.digest import digest
+from ..identity.hashing import digest
 from ..sampling.selections import by_part
+from ..store.joined import JoinedReader
 from .store.token_store import Origin, TokenStore
 
 # %% ../../nbs/api/text/joined_store.ipynb #977d6859
-class _JoinedArray:
-    "Array readers end to end. Part `i` begins at `bounds[i]`, and `shifts[i]` is added to its values."
-
-    def __init__(self, parts: Sequence, bounds: np.ndarray, shifts: Sequence[int]) -> None:
-        self.parts = parts
-        self.bounds = bounds
-        self.shifts = shifts
-        self.dtype = np.result_type(*(part.dtype for part in parts))
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.gather(np.array([start]), np.array([stop - start]))
-
-    def gather(self, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        firsts = starts[:, None].clip(self.bounds[:-1], self.bounds[1:])
-        sizes = (starts + counts)[:, None].clip(self.bounds[:-1], self.bounds[1:]) - firsts  # By span and part
-        owners = np.tile(np.arange(len(self.parts), dtype=np.uint16), len(starts)).repeat(sizes.ravel())
-        values = np.empty(len(owners), self.dtype)
-        for i in np.flatnonzero(sizes.any(0)).tolist():
-            own = sizes[:, i] > 0
-            values[owners == i] = self.parts[i].gather(firsts[own, i] - self.bounds[i], sizes[own, i]) + self.shifts[i]
-        return values
-
-    def take(self, idxs: np.ndarray, width: int = 1, keep: bool = False) -> np.ndarray:
-        values = np.empty((width, len(idxs)), self.dtype)
-        for i, own in by_part(idxs, self.bounds):
-            values[:, own] = self.parts[i].take(idxs[own] - self.bounds[i], width, keep) + self.shifts[i]
-        return values[0] if width == 1 else values
-
-
 class _JoinedColumn:
     "JSON columns end to end. Column `i` begins at `bounds[i]`."
 
@@ -98,8 +70,8 @@ class JoinedStore(TokenStore):
         }
         offset_bounds = np.append(self.bounds[:-1], len(self) + 1)
         readers = {
-            "tokens": _JoinedArray([store.tokens for store in stores], token_bounds, [0] * len(stores)),
-            "offsets": _JoinedArray([store.offsets for store in stores], offset_bounds, token_bounds.tolist()),
+            "tokens": JoinedReader([store.tokens for store in stores], token_bounds),
+            "offsets": JoinedReader([store.offsets for store in stores], offset_bounds, token_bounds.tolist()),
             "labels": _JoinedLabels(stores, self.bounds) if all(s.labels is not None for s in stores) else None,
         }
         shared = [name for name in self.extras if all(name in store.extras for store in stores)]

@@ -112,13 +112,6 @@ class LazyLoader(ResumableLoader):
             return None
         return documents.store.id, np.concatenate([docs[docs < 2**20] for _, docs in documents.selection.scan()])
 
-    @property
-    def first_release_identity(self) -> Any:
-        identity = self.identity
-        if isinstance(self.dataset, StoredDataset):
-            identity[1] = self.dataset.selection.scan_digest
-        return identity
-
     def __getstate__(self) -> dict[str, Any]:
         # An export has no documents. It leaves out the corpus too, so that it depends on few of our classes.
         return super().__getstate__() | ({} if len(self.dataset) else {"corpus": None})

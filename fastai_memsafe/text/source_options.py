@@ -7,13 +7,12 @@ __all__ = ['SplitStore', 'SplitOptions', 'FolderInput', 'TableInput', 'FrameInpu
            'StoreInput']
 
 # %% ../../nbs/api/text/source_options.ipynb #e9bb5a46
-import csv
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence, Sized
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,10 +21,10 @@ from fastcore.foundation import L
 
 from ..sampling.selections import Listed
 from ..sampling.splits import Split
-from ..sources.delimited import CsvOptions
-from ..sources.file_sources import FileSource, FolderSource
+from ..sources.file_sources import FolderSource
 from ..sources.frames import DatasetSource, FrameSource
 from ..sources.locations import Listing, folder_files
+from ..sources.reading_options import FileOptions, Keywords
 from ..sources.urls import is_url
 from .store.growth import check_order
 from .store.options import StoreOptions
@@ -65,9 +64,9 @@ class SplitStore:
                 stacklevel=4,
             )
 
-
+# %% ../../nbs/api/text/source_options.ipynb #ac822810
 @dataclass(kw_only=True)
-class SplitOptions:
+class SplitOptions(Keywords):
     "How documents are divided between training and validation."
 
     valid_pct: float | None = None  # The share of documents to draw for validation
@@ -194,21 +193,12 @@ class DatasetInput(TableInput):
         split = self.split(store, self.valid_col is not None or self.valid_ds is not None)
         return self.result(store, split, Coder(store, encoder), source.column_names())
 
-
+# %% ../../nbs/api/text/source_options.ipynb #80bdd6d7
 @dataclass(kw_only=True)
-class FilesInput(TableInput):
+class FilesInput(FileOptions, TableInput):
     "The rows of files. By default the label is in the column 'label'."
 
     valid_files: Any = None  # The files of the validation set
-    format: str | None = None  # 'jsonl', 'parquet', 'arrow', 'csv', 'text', 'blocks' or 'document'; by default by name
-    extensions: str | Iterable[str] | None = None  # For archives: the endings of the files to read
-    field: str | None = None  # For JSON: the key of the list of rows, if they lie inside an object
-    header: int | str | None = "infer"  # For CSV: the number of the header row, or `None` if there is none
-    delimiter: str | None = None  # For CSV: by default a comma, tab, semicolon or bar, whichever fits
-    quoting: int = csv.QUOTE_MINIMAL  # For CSV
-    multiline: bool | None = (
-        None  # For CSV: whether a text may have several lines; by default unless they look like rows
-    )
     pool_splits: bool = False  # Read files that are named for different splits, such as train and test, as one set
 
     def load(self, files: Any, tok: Any, vocab: Any = None, labelled: bool = True) -> SplitStore:
@@ -217,10 +207,8 @@ class FilesInput(TableInput):
     def _load(self, files: Any, columns: TextColumns, tok: Any, vocab: Any) -> SplitStore:
         if self.valid_files is not None:
             self.refuse_other_splits("valid_files")
-        dialect = CsvOptions(self.header, self.delimiter, self.quoting, self.multiline)
-        choices = {"valid_files": self.valid_files, "extensions": self.extensions, "field": self.field}
-        choices["pool_splits"] = self.pool_splits or self.splitter is not None
-        source = FileSource(files, columns, self.reader(), dialect, self.format, **choices)
+        pools = self.pool_splits or self.splitter is not None
+        source = self.file_source(files, columns, valid_files=self.valid_files, pool_splits=pools)
         store, encoder = self.open(source, tok, vocab)
         split = self.split(store, self.valid_col is not None or self.valid_files is not None)
         return self.result(store, split, Coder(store, encoder), store.columns)
@@ -259,11 +247,6 @@ class StoreInput(SplitOptions):
     rules: Sequence[Callable] | None = None  # The store's rules, if they are not fastai's; only raw text needs them
     train: str = "train"  # For the store of a folder
     valid: str = "valid"
-
-    @classmethod
-    def take_from(cls, kwargs: dict[str, Any]) -> Self:
-        "Remove these options from `kwargs` and return them."
-        return cls(**{field.name: kwargs.pop(field.name) for field in fields(cls) if field.name in kwargs})
 
     def load(self, store: Any, tok: Any = None, vocab: Any = None, labelled: bool = True) -> SplitStore:
         given = [store] if isinstance(store, TokenStore | str | os.PathLike) else store

@@ -241,7 +241,7 @@ class StoredDataset(TextDataset):
         "Other documents of the same store, as a test set."
         return type(self)(self.store, self.task, selection, self.labels if with_labels else None, split_idx=1)
 
-
+# %% ../../nbs/api/text/stored_dataset.ipynb #ff31638a
 class Origins:
     "The `Origin` of each item of `dataset`."
 

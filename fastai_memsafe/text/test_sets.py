@@ -6,7 +6,6 @@
 __all__ = ['how_it_was_read', 'ReadOptions', 'make_test_set']
 
 # %% ../../nbs/api/text/test_sets.ipynb #f5509ec9
-import csv
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,10 +17,7 @@ from typing import Any, Self
 import pandas as pd
 from fastcore.basics import listify
 
-from ..base.sizes import parse_size
 from ..sources.archives import is_archive
-from ..sources.decoding import MAX_DOC_SIZE, TextReader
-from ..sources.delimited import CsvOptions
 from ..sources.documents import Document
 from ..sources.file_readers import DocumentReader
 from ..sources.file_sources import FileSource, options_in
@@ -29,6 +25,7 @@ from ..sources.formats import ending_of, format_by_name
 from ..sources.frames import DatasetSource, FrameSource, is_dataset
 from ..sources.kinds import Source
 from ..sources.locations import stat_file
+from ..sources.reading_options import DecodingOptions, FileOptions
 from ..sources.table_columns import MissingColumn
 from .store.token_store import Origin, TokenStore
 from .stored_dataset import Origins, StoredDataset, Task, TextDataset
@@ -36,7 +33,7 @@ from .targets import Labels
 from .text_columns import TextColumns
 
 # %% ../../nbs/api/text/test_sets.ipynb #e4b1d763
-_DECODING = ("encoding", "errors", "max_doc_size")
+_DECODING = tuple(field.name for field in fields(DecodingOptions))
 
 
 def how_it_was_read(store: TokenStore, **arguments: Any) -> dict[str, Any]:
@@ -50,23 +47,15 @@ def how_it_was_read(store: TokenStore, **arguments: Any) -> dict[str, Any]:
 
 # %% ../../nbs/api/text/test_sets.ipynb #ac2c7834
 @dataclass(kw_only=True)
-class ReadOptions:
-    "How the files of a test set are read. The options mean what they do in `from_files`."
+class ReadOptions(FileOptions):
+    "How the files of a test set are read."
 
     text_col: Any = None  # By default the names that the training set had
     label_col: Any = None
     name_col: Any = None
-    format: str | None = None
-    header: int | str | None = "infer"
-    delimiter: str | None = None
-    quoting: int = csv.QUOTE_MINIMAL
-    multiline: bool | None = None
-    field: str | None = None
-    extensions: Any = None
-    encoding: str | None = None
-    errors: str = "strict"
-    max_doc_size: int | str = MAX_DOC_SIZE
     given: tuple[str, ...] = ()  # The options that the caller passed
+
+    keeps_empty_rows = True
 
     @classmethod
     def take_from(cls, kwargs: dict[str, Any]) -> Self:
@@ -81,9 +70,6 @@ class ReadOptions:
         names = [name for name in training if name not in self.given and (is_alike or name in (*_DECODING, "name_col"))]
         return replace(self, **{name: training[name] for name in names})
 
-    def reader(self) -> TextReader:
-        return TextReader(self.encoding, self.errors, parse_size(self.max_doc_size), keeps_empty_rows=True)
-
     def holds_rows(self, item: Any) -> bool:
         "Whether `item` is the path of a table or an archive, and not of one text."
         if not _is_path(item):
@@ -92,9 +78,7 @@ class ReadOptions:
         return self.format is not None or is_archive(name) or format_by_name(name) not in (None, "text")
 
     def source(self, file: Any, columns: TextColumns) -> FileSource:
-        dialect = CsvOptions(self.header, self.delimiter, self.quoting, self.multiline)
-        choices = {"extensions": self.extensions, "field": self.field, "pool_splits": True}
-        return FileSource(file, columns, self.reader(), dialect, self.format, **choices)
+        return self.file_source(file, columns, pool_splits=True)
 
 
 def _is_path(item: Any) -> bool:

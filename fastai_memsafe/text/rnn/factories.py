@@ -9,10 +9,8 @@ __all__ = ['LazyTextDataLoaders']
 import csv
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 from fastai.data.block import CategoryBlock
 from fastai.data.core import DataLoaders
@@ -21,7 +19,7 @@ from fastcore.meta import delegates
 from .loader_pair import LoaderPair
 from ..source_options import CsvInput, DatasetInput, FilesInput, FolderInput, FrameInput, StoreInput
 from ..store.token_store import TokenStore
-from ..test_sets import ReadOptions, make_test_set
+from ..store_loaders import StoreDataLoaders
 
 # %% ../../../nbs/api/text/rnn/factories.ipynb #2206a1de
 def _table_loaders(
@@ -42,7 +40,7 @@ def _table_loaders(
     return pair.loaders(reading.load(table, tok_tfm, text_vocab, labelled=not is_lm))
 
 # %% ../../../nbs/api/text/rnn/factories.ipynb #9ac011e8
-class LazyTextDataLoaders(DataLoaders):
+class LazyTextDataLoaders(StoreDataLoaders):
     "Stands in for `TextDataLoaders`."
 
     @classmethod
@@ -176,23 +174,3 @@ class LazyTextDataLoaders(DataLoaders):
         data = StoreInput.take_from(kwargs).load(store, tok, text_vocab)
         is_lm = labels is None and data.store.labels is None if is_lm is None else is_lm
         return cls._of(LoaderPair(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len).loaders(data))
-
-    def test_dl(
-        self,
-        test_items: Any,  # Strings, paths of texts or tables, a DataFrame, a `Dataset`, a store, or a loader's `items`
-        rm_type_tfms: None = None,  # Not supported
-        with_labels: bool = False,
-        **kwargs: Any,  # For the loader; and for files, those of `ReadOptions`
-    ) -> Any:
-        "A loader like the validation loader, of `test_items`."
-        if rm_type_tfms is not None:
-            raise TypeError("LazyTextDataLoaders does not support rm_type_tfms=. Leave it out.")
-        dataset = make_test_set(self.valid_ds.task, test_items, with_labels, ReadOptions.take_from(kwargs))
-        # Only `Interpretation` passes `process`. It pairs the rows with its losses unsorted, so keep their order.
-        if kwargs.pop("process", None) is not None and self.valid_ds.task.targets:
-            kwargs["get_idxs"] = partial(np.arange, len(dataset))
-        return self.valid.new(dataset, **kwargs)
-
-    @classmethod
-    def _of(cls, dls: DataLoaders) -> Self:
-        return cls(*dls.loaders, path=dls.path, device=dls.device)

@@ -9,10 +9,8 @@ __all__ = ['TaskName', 'TASKS', 'LazyTransformerDataLoaders']
 import os
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from typing import Any, Literal, Self
 
-import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
@@ -27,8 +25,8 @@ from fastai_memsafe.text.source_options import (
     SplitStore,
     StoreInput,
 )
+from ..store_loaders import StoreDataLoaders
 from ..stored_dataset import Subsets
-from ..test_sets import ReadOptions, make_test_set
 from ..tokenizers.encoders import make_encoder
 from ..tokenizers.huggingface import HuggingFaceTokenizer
 from ..tokenizers.special_tokens import SpecialTokens
@@ -106,7 +104,7 @@ def _check_ready_made_ids(data: SplitStore) -> None:
         )
 
 # %% ../../../nbs/api/text/transformer/loaders.ipynb #7de1c2c2
-class LazyTransformerDataLoaders(DataLoaders):
+class LazyTransformerDataLoaders(StoreDataLoaders):
     "Training and validation loaders for a Hugging Face model."
 
     @classmethod
@@ -173,22 +171,6 @@ class LazyTransformerDataLoaders(DataLoaders):
         "Turns items of `train_ds` or `valid_ds` into a transformers model's arguments, as the `Trainer` wants."
         return self.valid_ds.task.model_arguments
 
-    def test_dl(
-        self,
-        test_items: Any,  # Strings, paths, a DataFrame, a store of the same tokenizer, or some of a loader's `items`
-        rm_type_tfms: None = None,  # Not supported
-        with_labels: bool = False,
-        **kwargs: Any,  # For the loader; and for files, those of `ReadOptions`
-    ) -> Any:
-        "A loader like the validation loader, of `test_items`."
-        if rm_type_tfms is not None:
-            raise TypeError("LazyTransformerDataLoaders does not support rm_type_tfms=. Leave it out.")
-        dataset = make_test_set(self.valid_ds.task, test_items, with_labels, ReadOptions.take_from(kwargs))
-        # Only `Interpretation` passes `process`. It pairs the rows with its losses unsorted, so keep their order.
-        if kwargs.pop("process", None) is not None:
-            kwargs["get_idxs"] = partial(np.arange, len(dataset))
-        return self.valid.new(dataset, **kwargs)
-
     @classmethod
     def _from(cls, reader: Any, source: Any, tok: Any, name: str, max_len: int | None, kwargs: dict[str, Any]) -> Self:
         task = _make_task(name, max_len, kwargs)
@@ -200,4 +182,4 @@ class LazyTransformerDataLoaders(DataLoaders):
         if reader is not StoreInput:  # before hours of tokenizing
             _check_tokenizer(task, None if tok is None else make_encoder(tok).transform())
         dls = _loaders(task, reading.load(source, tok, labelled=task.labelled), kwargs)
-        return cls(*dls.loaders, path=dls.path, device=dls.device)
+        return cls._of(dls)
