@@ -18,7 +18,7 @@ import torch
 from fastai.learner import load_learner
 
 from fastai_memsafe import pickled
-from fastai_memsafe.all import MemoryBudgetError, TokenStore, load_preds
+from fastai_memsafe.all import LazyTextDataLoaders, MemoryBudgetError, TokenStore, load_preds
 from fastai_memsafe.migrations.import_paths import OLD_PATHS
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -46,6 +46,12 @@ def batches(dl):
         return np.asarray(part).tolist()
 
     return [list(map(as_lists, batch)) for batch in dl]
+
+
+def our_modules(value):
+    opcodes = pickletools.genops(cloudpickle.dumps(value, protocol=2))
+    modules = {argument.split()[0] for opcode, argument, _ in opcodes if opcode.name == "GLOBAL"}
+    return {module for module in modules if module.startswith("fastai_memsafe")}
 
 
 def test_loaders_of_the_first_release_give_the_same_batches():
@@ -86,9 +92,7 @@ def test_exports_of_the_second_release_predict_as_they_did():
 
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_new_pickle_names_only_the_stable_module(name):
-    data = cloudpickle.dumps(load(name), protocol=2)
-    modules = {argument.split()[0] for opcode, argument, _ in pickletools.genops(data) if opcode.name == "GLOBAL"}
-    assert {module for module in modules if module.startswith("fastai_memsafe")} == {"fastai_memsafe.pickled"}
+    assert our_modules(load(name)) == {"fastai_memsafe.pickled"}
 
 
 def test_every_old_name_is_found():
@@ -100,3 +104,17 @@ def test_every_old_name_is_found():
 def test_an_export_loads_in_a_program_that_never_imports_the_package():
     code = "from fastai.learner import load_learner; print(load_learner('exports_v1/classifier.pkl').predict('A')[0])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()[-1] == "pos"
+
+
+def test_todays_loaders_name_only_the_stable_module(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "text")
+    from transformer_samples import bert_tokenizer, learner, loaders, reviews
+
+    df = reviews(20).assign(other="w1 w2", id=range(20))
+    rnn = {"tok_tfm": bert_tokenizer(), "n_workers": 0, "bs": 2, "epoch_batches": 3, "valid_batches": 1}
+    made = [LazyTextDataLoaders.from_df(df, is_lm=is_lm, name_col="id", **rnn) for is_lm in (True, False)]
+    made += [loaders(task, df=df) for task in ("causal", "masked", "embed")]
+    made.append(loaders("classify", df=df, text_col=["text", "other"], name_col="id"))
+    for dls in made:
+        list(dls.train)
+    assert our_modules([made, list(map(learner, made[2:]))]) == {"fastai_memsafe.pickled"}
