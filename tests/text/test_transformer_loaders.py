@@ -134,7 +134,7 @@ def test_a_store_without_the_tokenizers_settings_serves_as_it_is(tmp_path):
     for task, tok in [("masked", bert_tokenizer()), ("causal", gpt_tokenizer())]:
         dls = loaders(task, tok, store=tmp_path / task)
         manifest = json.loads((file := tmp_path / task / "manifest.json").read_text())
-        del manifest["tokenizer"]["settings"]
+        del manifest["tokenizer"]["settings"], manifest["checksum"]
         file.write_text(json.dumps(manifest))
         old = LazyTransformerDataLoaders.from_store(file.parent, task=task, max_len=16, bs=4, seed=1, valid_pct=0.25)
         assert as_lists(old.valid) == as_lists(dls.valid)
