@@ -69,7 +69,7 @@ class _MadeOfFiles(Source):
             self.done += file.size
 
     def _measure(self) -> str:
-        "Set `size` and `stamp` for the files, and return their fingerprint."
+        "Set `size` and `stamp` for the files, and return their digest."
         if self.size is not None:  # not the first time
             self._remote_files = None
         digest, touched = hashlib.sha256(), hashlib.sha256()
@@ -165,7 +165,7 @@ class FileSource(_MadeOfFiles):
         pool_splits: bool = False,
     ) -> None:
         self.columns = columns
-        self.holds_ids = columns.holds_arrays
+        self.holds_arrays = columns.holds_arrays
         endings = None if extensions is None else _endings(extensions)
         self.layout = Layout(format, csv, field, endings, pool_splits or bool(columns.valid))
         super().__init__(RowReader(reader, columns, self.layout))

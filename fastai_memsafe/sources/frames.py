@@ -39,7 +39,7 @@ class FrameSource(Source):
             )
         self.df = df
         self.columns = columns
-        self.holds_ids = columns.holds_arrays
+        self.holds_arrays = columns.holds_arrays
         self.size = len(df)
         self.positions = columns.find(list(df.columns), "The DataFrame")
 
@@ -54,7 +54,7 @@ class FrameSource(Source):
         text, label, valid, name = (hashlib.sha256() for _ in range(4))
         for document in self.documents(0):
             content = document.text
-            text.update(np.append(content, -1).tobytes() if self.holds_ids else repr(content).encode())
+            text.update(np.append(content, -1).tobytes() if self.holds_arrays else repr(content).encode())
             label.update(repr(document.label).encode())
             valid.update(repr(document.valid).encode())
             name.update(repr(document.extras).encode())
@@ -105,7 +105,7 @@ class DatasetSource(Source):
             raise ValueError("Pass valid_ds= or valid_col=, not both.")
         self.parts = {None: dataset} if valid is None else {False: dataset, True: valid}
         self.columns = columns
-        self.holds_ids = columns.holds_arrays
+        self.holds_arrays = columns.holds_arrays
         for part in self.parts.values():
             _check_dataset(part)
             columns.find(part.column_names, "The dataset")

@@ -19,7 +19,7 @@ import numpy as np
 from ...base.arrays import blocks
 from ...base.errors import Message, Option
 from ...migrations.token_stores import file_starts, stamp_without_touch
-from ...sources.kinds import Source, TextSource
+from ...sources.kinds import Source
 from ...sources.locations import SourceFile
 from ...store.column_files import ColumnFiles, JsonColumn
 from ...store.file_table import FileTable, file_entry, number_for
@@ -27,6 +27,7 @@ from ...store.finished import OVERWRITE
 from ...store.matching import ROW, Match
 from .comparing import has_same_rows, hashes_in, scan
 from .document_index import extra_names
+from .iterable_sources import TextSource
 from .request import TokenRequest
 from .source_pass import SourcePass
 from .stored_tokens import StoredTokens
@@ -69,7 +70,7 @@ def check_columns(store: StoredTokens, new: dict[str, bool]) -> None:
 
 def check_order(source: Source, store: StoredTokens, encoder: Encoder) -> None:
     "Raise unless the rows of `source` are the documents of the grown `store`, as a splitter of those rows assumes."
-    if not has_same_rows(TokenRequest(source, None if source.holds_ids else encoder), store):
+    if not has_same_rows(TokenRequest(source, None if source.holds_arrays else encoder), store):
         raise ValueError(
             f"The store in {store.path} has grown, and its documents are not this table's rows in this order, so a "
             "splitter cannot divide them. Use valid_pct= and seed=, or build the store with valid_col=."

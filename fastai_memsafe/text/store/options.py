@@ -36,7 +36,7 @@ class StoreOptions(DecodingOptions):
         "The store of `source`, built if need be, and its encoder."
         path = self.store.path if isinstance(self.store, TokenStore) else self.store
         encoder = encoder_to_build_with(path, tok, self.rules, self.append)
-        stored = None if source.holds_ids and not encoder.vocab else encoder
+        stored = None if source.holds_arrays and not encoder.vocab else encoder
         if stored is None and vocab is None:
             raise ValueError("Ready-made ids need their vocabulary. Pass text_vocab=, or a Hugging Face tokenizer.")
         request = TokenRequest(

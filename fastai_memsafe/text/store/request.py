@@ -57,7 +57,7 @@ class TokenRequest:
     @property
     def text_encoder(self) -> Encoder | None:
         "The encoder, if the documents need it."
-        return None if self.source.holds_ids else self.encoder
+        return None if self.source.holds_arrays else self.encoder
 
     @cached_property
     def has_files(self) -> bool:

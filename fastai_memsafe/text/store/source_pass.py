@@ -18,10 +18,11 @@ from typing import Any
 from ...base.console import Progress
 from ...base.sizes import MB, format_size
 from ...sources.documents import Document
-from ...sources.kinds import IdSource, Source, TextSource
+from ...sources.kinds import Source
 from ...sources.locations import SourceFile
 from ...store.parts import Part, cut, not_stored, part_size
 from ...store.segments import is_complete, segments_in
+from .iterable_sources import IdSource, TextSource
 from .request import TokenRequest
 from .token_segments import Chunk
 from .tokenizing import Mapper, PartReader, Tokenizing, id_chunks, take

@@ -16,10 +16,10 @@ from numpy.typing import DTypeLike
 from ...base.files import local_path
 from ...base.sizes import parse_size
 from ...sources.decoding import MAX_DOC_SIZE, TextReader
-from ...sources.kinds import IdSource, TextSource
 from ...store.reuse import obtain_store
 from .build import encoder_to_build_with, obtain_tokens
 from .foreign import ForeignIndex, TokenFile
+from .iterable_sources import IdSource, TextSource
 from .request import TokenRequest, as_vocab
 from .stored_tokens import Origin as Origin
 from .stored_tokens import StoredTokens
