@@ -22,7 +22,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from transformer_samples import WORDS, HalfOnCpu, bert, gpt, learner, llama, loaders, reviews
 
-from fastai_memsafe.all import Checkpoints, ReduceMetrics
+from fastai_memsafe.all import Checkpoints, MemoryGuard, ReduceMetrics
 from fastai_memsafe.text.transformer.deferred_logits import LogitSource
 
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -133,6 +133,12 @@ def test_accuracy_perplexity_and_streamed_losses_need_no_logits(task, computed):
 
     assert_close(results(), results(loss_func=CrossEntropyLossFlat()), rtol=1e-3, atol=1e-3)
     assert not computed
+
+
+def test_the_guard_and_checkpoints_need_no_logits(tmp_path, computed):
+    learn = learner(loaders("causal", path=tmp_path, bs=16), cbs=[MemoryGuard(), Checkpoints(every=2)])
+    learn.fit(1)
+    assert not computed and learn.recorder.values
 
 
 def test_a_users_code_gets_the_logits_of_the_batch():
