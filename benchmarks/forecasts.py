@@ -11,6 +11,7 @@ import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
 from fastai.vision.all import ImageDataLoaders, Resize
 from harness import MB, publish, run_fresh, run_sections
 from PIL import Image
@@ -60,7 +61,7 @@ def forecast_and_fit(make: Callable, *args: int) -> tuple[int, float, float, flo
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         dls, model = make(folder, *args)
-        learn = Learner(dls, model, path=folder, cbs=Pace())
+        learn = Learner(dls, model, CrossEntropyLossFlat(), path=folder, cbs=Pace())
         forecast = learn.find_bottleneck().workers
         workers = max(forecast.advised, 1)
         adapt(dls.train).set_workers(workers)
