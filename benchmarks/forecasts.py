@@ -57,7 +57,7 @@ class Pace(Callback):
 
 
 def forecast_and_fit(make: Callable, *args: int) -> tuple[int, float, float, float, float]:
-    "The advised workers; the forecast and measured ms a batch; and the same for a worker's MB."
+    "The advised workers; the forecast and measured ms a batch; and the same for the workers' MB."
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         dls, model = make(folder, *args)
@@ -70,7 +70,7 @@ def forecast_and_fit(make: Callable, *args: int) -> tuple[int, float, float, flo
             learn.fit(1, cbs=MemoryGuard(adapt=False))
     seconds = (learn.pace.ends[-1] - learn.pace.ends[WARM_UP]) / TIMED
     held = learn.memory_guard.history.worker_mem.max() - learn.memory_guard.history.worker_mem.iloc[0]
-    return workers, forecast.seconds(workers) * 1e3, seconds * 1e3, forecast.cost.mem / MB, held / workers / MB
+    return workers, forecast.seconds(workers) * 1e3, seconds * 1e3, forecast.memory(workers) / MB, held / MB
 
 
 def forecasts() -> None:
@@ -84,7 +84,7 @@ def forecasts() -> None:
     for name, case in loaders.items():
         workers, *figures = run_fresh(forecast_and_fit, *case, interval=5).value
         rows.append([name, workers, *(f"{figure:.0f}" for figure in figures)])
-    header = ["Loader", "Workers", "A batch: forecast (ms)", "Measured (ms)", "A worker: forecast (MB)", "Measured (MB)"]
+    header = ["Loader", "Workers", "A batch: forecast (ms)", "Measured (ms)", "Workers: forecast (MB)", "Measured (MB)"]
     publish("memory-bottleneck", header, rows)
 
 

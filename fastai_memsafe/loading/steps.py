@@ -174,5 +174,8 @@ def typical_steps(
         for same in by_name.values()
     ]
     loading = [step for step in steps if step.where == "loading"]
-    rest = StepTime("dataset", "loading", max(0, load - sum(step.seconds for step in loading)))
+    named = sum(step.seconds for step in loading)
+    if named > load:  # on a busy machine: `load` leaves out the waits for a free core
+        loading = [step._replace(seconds=step.seconds * max(0, load) / named) for step in loading]
+    rest = StepTime("dataset", "loading", max(0, load - named))
     return [rest, *loading, *(step for step in steps if step.where != "loading")]

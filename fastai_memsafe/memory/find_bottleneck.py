@@ -76,7 +76,7 @@ class _Source:
         self.plan, self.loader, self.probe = plan, adapt(plan.dl), make_probe()
         self.fixed = self.loader.fixed
         self.handovers: list[float] = []
-        self.worker_bytes = 0
+        self.worker_bytes = self.shared_bytes = 0
 
     def batches(self) -> Generator[tuple[Timed, bool], None, None]:
         "Each batch, and whether the loader's batch transforms are still to be applied to it."
@@ -92,7 +92,7 @@ class _Source:
         yield from ((made, self.plan.seekable) for made in iter(_Loading(self.plan), None))
 
     def _from_worker(self) -> Generator[Timed, None, None]:
-        others = self.probe.read().workers
+        others, first = self.probe.read().workers, None
         worker = Worker(_LoadingInWorker(self.plan), self.loader.context)
         try:
             while True:
@@ -103,7 +103,11 @@ class _Source:
                 if made is None:
                     return
                 self.handovers.append(time.perf_counter() - began)
-                size = self.probe.read().workers - others + self.probe.fall_from_peak(worker.pid)
+                reading = self.probe.read()
+                first = first or reading
+                # What is copied once the model trains are mostly pages that it wrote to, and all workers share those.
+                self.shared_bytes = max(0, reading.copied - first.copied)
+                size = reading.workers - others - self.shared_bytes + self.probe.fall_from_peak(worker.pid)
                 self.worker_bytes = max(self.worker_bytes, size)
                 yield made
         finally:
@@ -205,4 +209,5 @@ def _forecast(
         main=main,
         budget=machine.budget(source.probe.main(), given),
         fixed=source.fixed,
+        shared=source.shared_bytes,
     )

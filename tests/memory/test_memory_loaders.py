@@ -145,6 +145,12 @@ def test_workers_are_fitted_to_a_small_shared_memory_beforehand(tmp_path, monkey
     assert "--shm-size" in learn.memory_guard.report()
 
 
+@pytest.mark.linux  # elsewhere fastai may run no workers
+@pytest.mark.parametrize("workers", [0, 1])
+def test_our_own_loaders_may_be_resized_from_any_count(workers):
+    assert adapt(LazyLMDataLoader(texts(), bs=3, seq_len=9, num_workers=workers)).fixed is None
+
+
 def test_no_workers_are_added_where_fastai_runs_none(monkeypatch):
     dl = TfmdDL(Numbers(8), bs=4, num_workers=0)
     assert adapt(dl).fixed is None

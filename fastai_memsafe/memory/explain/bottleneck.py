@@ -23,7 +23,7 @@ from ...loading.steps import StepTime
 from .chart import BLUE, GREEN, ORANGE, Chart
 from .report import wrapped
 from .speed import TRANSFORMS_REMEDY, format_ms, seconds_in, slowest
-from ..policy import Cost, for_room
+from ..policy import Cost, Decision, for_room
 
 # %% ../../../nbs/api/memory/explain/bottleneck.ipynb #16d3b77e
 WORTH_IT = 1.05  # More workers are advised only if a batch takes this many times as long without them
@@ -44,6 +44,7 @@ class Workers:
     main: int  # The main process's peak in bytes
     budget: Budget
     fixed: str | None = None  # Why their number has to stay
+    shared: int = 0  # The bytes that workers add once, however many they are
 
     @property
     def needed(self) -> int:
@@ -53,7 +54,7 @@ class Workers:
     @property
     def fitting(self) -> int:
         "How many of those fit in memory."
-        return for_room(self.needed, self.cost, self.main, self.budget).workers
+        return self.room_for(self.needed).workers
 
     @property
     def advised(self) -> int:
@@ -62,6 +63,14 @@ class Workers:
             return self.now
         counts = range(self.fitting + 1)
         return next(n for n in counts if self.seconds(n) <= WORTH_IT * min(map(self.seconds, counts)))
+
+    def memory(self, workers: int) -> float:
+        "The bytes that this many `workers` would add."
+        return workers and self.shared + workers * self.cost.mem
+
+    def room_for(self, workers: int) -> Decision:
+        "As many of these `workers` as fit."
+        return for_room(workers, self.cost, self.main + self.shared, self.budget)
 
     def seconds(self, workers: int) -> float:
         "How long a batch would take with this many `workers`."
@@ -90,8 +99,8 @@ def _what_workers_cost(workers: Workers) -> str:
     text = f"{count(needed, 'worker')} would keep the model busy"
     if workers.fixed:
         return f"{text}, but the loader has to keep its {workers.now}, because {workers.fixed}."
-    text += f", and would take {format_size(needed * workers.cost.mem)}"
-    room = for_room(needed, workers.cost, workers.main, workers.budget)
+    text += f", and would take {format_size(workers.memory(needed))}"
+    room = workers.room_for(needed)
     if room.workers < needed:
         return f"{text}. That does not fit, and there is room for {room.workers or 'none'}: {room.reason}."
     return f"{text}. That fits in {limit}, beside the main process's {format_size(workers.main)}."
@@ -105,7 +114,7 @@ def _what_to_do(workers: Workers) -> str:
         cores = f"This job's {workers.cores:g} cores have no use for more than {count(advised, 'worker')}. "
     if advised == now:
         return f"{cores}Keep `num_workers={now}`, with which a batch takes about {format_ms(before)}."
-    if now > for_room(now, workers.cost, workers.main, workers.budget).workers:
+    if now > workers.room_for(now).workers:
         against = f"The loader's {count(now, 'worker')} would not fit."
     elif advised < now:
         against = f"The loader's {now} are no faster, and take {format_size((now - advised) * workers.cost.mem)} more."
