@@ -177,7 +177,8 @@ class FastaiAdapter(Adapter):
         self.is_sorted = isinstance(dl, SortedDL)
         # Only fastai's own `DistributedDL` is known to leave the loading to the loader inside it.
         self.maker = inner if inner is not None and type(dl).__module__ == "fastai.distributed" else dl
-        self.unplannable, self.fixed = self._why_unplannable(), self._why_fixed()
+        self.unplannable = self._why_unplannable()
+        self.fixed = self._why_fixed()
 
     @property
     def whole(self) -> Any:

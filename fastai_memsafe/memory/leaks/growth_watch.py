@@ -24,7 +24,7 @@ from ..measure.processes import Probe
 STEP = 32 * MB  # Or 2% of the process, if that is more
 TIME_SHARE = 0.01  # Of the fit, for trimming that finds no rise, and for censuses beyond the `FREE_SECONDS`
 FREE_SECONDS = 5
-_PERIOD = 0.05  # The seconds between readings, while the process does not grow
+_PERIODS = 0.05, 0.5  # The seconds between readings while the process does not grow, at first and later in a fit
 _BYTES_A_VISIT = 200  # What a census takes for each object
 KINDS = ("leak", "native", "largest")
 
@@ -72,7 +72,8 @@ class GrowthWatch:
         if self._batches.total() < 2 or (now := time.monotonic()) < self._read_after:
             return False
         size = self.probe.main()
-        self._read_after = now + (0 if size > self._last_size + MB // 4 else _PERIOD)
+        period = min(max((now - self._began) / 50, _PERIODS[0]), _PERIODS[1])
+        self._read_after = now + (0 if size > self._last_size + MB // 4 else period)
         self._last_size = size
         if self._working is None:
             self._working = size

@@ -68,7 +68,7 @@ class Probe:
     def _fork_server(self) -> int:
         "Python's fork server outlives the workers, so shedding them does not free it. They have its command line."
         for pid in self.find_children():
-            with suppress(psutil.Error, KeyError):
+            with suppress(psutil.Error):
                 child = psutil.Process(pid)
                 if "multiprocessing.forkserver" in " ".join(child.cmdline()) and child.ppid() == self.pid:
                     return 0 if child.cmdline() == child.parent().cmdline() else self._alone(pid)  # type: ignore[union-attr]
@@ -157,8 +157,7 @@ class LinuxProbe(Probe):
         self.proc = proc
 
     def _alone(self, pid: int) -> int:
-        status = self._status(pid)
-        return status["RssAnon"] + status["RssShmem"]
+        return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", read_text(f"{self.proc}/{pid}/status")))) * 1024
 
     def _read(self) -> Reading:
         for _ in range(3):
@@ -181,7 +180,8 @@ class LinuxProbe(Probe):
     def counters(self, pids: Iterable[int]) -> Counters:
         stats = [read_text(f"{self.proc}/{pid}/stat").rpartition(")")[2].split() for pid in pids]
         rss, faults = (sum(int(stat[field]) for stat in stats if stat) for field in (21, 7))
-        system = re.findall(r"\n(?:AnonPages|Shmem):\s+(\d+)", read_text(f"{self.proc}/meminfo"))
+        meminfo = read_text(f"{self.proc}/meminfo") if len(stats) > 1 else ""  # only workers can copy pages
+        system = re.findall(r"\n(?:AnonPages|Shmem):\s+(\d+)", meminfo)
         return Counters(rss * mmap.PAGESIZE, faults * mmap.PAGESIZE, sum(map(int, system)) * 1024)
 
     def fall_from_peak(self, pid: int) -> int:
