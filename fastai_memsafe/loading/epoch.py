@@ -23,7 +23,7 @@ from ..base.generators import CPU
 from ..base.internals import pinned
 from ..base.workers import Worker, WorkerLost, end_workers
 from .adapters import adapt
-from .loader_worker import BatchMaker, Timed, in_turns, is_sampled, tensor_bytes, timed_next
+from .loader_worker import BatchMaker, Timed, in_turns, is_timed, tensor_bytes, timed_next
 from .lost_workers import WorkerWatch
 from .plan import Assignment, Batch, Plan
 from .steps import StepTime, StepTimer, timing
@@ -131,7 +131,7 @@ class Epoch:
 
     def take(self) -> Batch | None:
         "The next batch, ready for the model; `None` after the last. After a `WorkerLost`, `recover` and `start`."
-        if not (self.times_steps and is_sampled(self.done + 1 - self._first)):
+        if not (self.times_steps and is_timed(self.done + 1 - self._first)):
             return self._take()
         timer = StepTimer(getattr(self.plan.dl, "device", None) or CPU)
         with timing(self.loader, timer):

@@ -158,11 +158,6 @@ class PlannedLoader:
         "Equal only for loaders of the same items; `None` if that cannot be told without loading them."
         return None
 
-    @property
-    def first_release_identity(self) -> object:
-        "`identity` as the first release worked it out, which its unfinished predictions hold."
-        return self.identity
-
     def item_numbers(self) -> tuple[str, np.ndarray] | None:
         "The id of the store that the items come from, and the numbers that some of them have there, in any split."
         return None
