@@ -16,7 +16,6 @@ PARTS = ["text", "preds", "memory", "checkpoints"]
 MAY_IMPORT = {
     **{layer: set(LAYERS[:number]) for number, layer in enumerate(LAYERS)},
     **{part: {*LAYERS, "migrations"} for part in PARTS},
-    "memory": {*LAYERS, "migrations", "checkpoints"},
     "migrations": {*LAYERS, *PARTS},
     "cli": {*LAYERS, *PARTS},
 }

@@ -126,7 +126,8 @@ def _save_once(learn: Learner, run: Run) -> tuple[Path | None, str]:
             return None, f"The model could not be saved ({error}), but `learn` still holds it."
         return (
             path,
-            f"For a new fit, as with a lower batch size, `learn.load({CHECKPOINT!r})` opens the model in {path}.",
+            f"To give this one model a new fit, as with a lower batch size, `learn.load({CHECKPOINT!r})` "
+            f"opens it from {path}.",
         )
 
     return run.ranks.lead(save)

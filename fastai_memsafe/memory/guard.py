@@ -24,10 +24,10 @@ from fastcore.foundation import L
 from matplotlib.figure import Figure
 from torch.nn.parallel import DistributedDataParallel
 
+from ..base.followed_fits import FollowsFits
 from ..base.limits import Machine
 from ..base.ranks import WHOLE, Share, current_share
 from ..base.sizes import MB, parse_size
-from ..checkpoints.stops import StopsFits
 from ..loading.adapters import adapt
 from ..loading.epoch import Stats
 from ..loading.lost_workers import UnloadableBatch
@@ -59,7 +59,7 @@ def _check_options(options: Options) -> None:
 COLUMNS = ["peak_mem_mb", "workers", "data_wait_pct"]
 
 
-class MemoryGuard(StopsFits):
+class MemoryGuard(FollowsFits):
     "Keep a fit within its memory, with the fewest workers that keep the model fed."
 
     order = Recorder.order + 5  # After the table's row is made, and before it is shown, logged or tracked

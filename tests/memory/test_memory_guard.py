@@ -247,3 +247,13 @@ def test_bad_options_are_refused(options, message):
 def test_a_log_needs_a_name():
     with pytest.raises(TypeError, match="name of a CSV file"):
         MemoryGuard(log=True)
+
+
+def test_lazy_layers_train_as_in_stock(tmp_path):
+    def fit(*cbs):
+        learn = make_learner(tmp_path, cbs=cbs)
+        learn.model = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.LazyBatchNorm1d(), torch.nn.LazyLinear(1))
+        learn.fit(2)
+        return learn
+
+    assert_same_fit(fit(MemoryGuard()), fit())

@@ -243,6 +243,12 @@ def test_a_limit_that_cannot_be_held_ends_with_a_checkpoint(tmp_path):
     assert resumed.opt.state_dict()["state"][0]["step"] == len(learn.seen.batches)
 
 
+def first_batch(learn):
+    "How many training batches were done before this process's first, in epochs of up to 40."
+    first = learn.memory_guard.history.iloc[0]
+    return 40 * first.epoch + first.iter
+
+
 def test_a_stopped_fit_carries_on_as_its_message_says(tmp_path):
     stock = make_learner(tmp_path, Numbers(160))
     stock.fit_one_cycle(2)
@@ -251,7 +257,24 @@ def test_a_stopped_fit_carries_on_as_its_message_says(tmp_path):
     learn = make_learner(tmp_path, Numbers(160), cbs=[MemoryGuard(), Checkpoints("models/memory_guard")])
     learn.fit_one_cycle(2)
     assert all(map(torch.equal, learn.model.parameters(), stock.model.parameters()))
-    assert "start_epoch" not in str(caught.value) and 0 < len(learn.seen.batches) < 80
+    assert "start_epoch" not in str(caught.value) and first_batch(learn) > 0
+
+
+def test_the_remedy_for_a_stop_works_in_a_script_with_folds(tmp_path):
+    def folds(cbs_of):
+        learners = []
+        for fold in range(3):
+            learners.append(make_learner(tmp_path, Numbers(80 + fold), cbs=cbs_of(fold)))
+            learners[-1].fit_one_cycle(1)
+        return learners
+
+    stock = folds(lambda fold: [])
+    with pytest.raises(MemoryBudgetError, match=r"add `Checkpoints\('models/memory_guard'\)`"):
+        folds(lambda fold: [MemoryGuard(limit_with_room(10)), Leak(8)] if fold == 1 else [MemoryGuard()])
+    cured = folds(lambda fold: [MemoryGuard(), Checkpoints("models/memory_guard")])
+    for learn, expected in zip(cured, stock, strict=True):
+        assert all(map(torch.equal, learn.model.parameters(), expected.model.parameters()))
+    assert [first_batch(learn) > 0 for learn in cured] == [False, True, False]
 
 
 def test_a_limit_below_what_the_process_already_holds_is_called_that(tmp_path):
