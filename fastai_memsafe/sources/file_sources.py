@@ -28,8 +28,8 @@ from .delimited import CsvOptions
 from .documents import Document
 from .file_readers import DocumentReader, FileReader, RowReader
 from .formats import PLAIN_TEXT, Layout, format_by_name
-from .kinds import Source
 from .locations import Listing, SourceFile, find_files, folder_files, with_names
+from .source import Source
 from .split_names import refuse_pooled_splits
 from .table_columns import Columns
 from .urls import is_url, shown, without_secrets

@@ -18,8 +18,8 @@ from ..identity.hashing import digest
 from .arrow_rows import note_class_labels, rows_at_once, table_values
 from .decoding import TextReader
 from .documents import Document
-from .kinds import Source
 from .locations import stat_file
+from .source import Source
 from .table_columns import Columns
 
 if TYPE_CHECKING:

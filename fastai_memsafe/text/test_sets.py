@@ -23,9 +23,9 @@ from ..sources.file_readers import DocumentReader
 from ..sources.file_sources import FileSource, options_in
 from ..sources.formats import ending_of, format_by_name
 from ..sources.frames import DatasetSource, FrameSource, is_dataset
-from ..sources.kinds import Source
 from ..sources.locations import stat_file
 from ..sources.reading_options import DecodingOptions, FileOptions
+from ..sources.source import Source
 from ..sources.table_columns import MissingColumn
 from .store.token_store import Origin, TokenStore
 from .stored_dataset import Origins, StoredDataset, Task, TextDataset

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ...sources.kinds import Source
 from ...sources.locations import SourceFile
+from ...sources.source import Source
 from ...store.file_table import file_entry
 from ...store.segments import Segment, is_complete, segments_in
 from .document_index import IndexWriter

@@ -19,8 +19,8 @@ import numpy as np
 from ...base.arrays import blocks
 from ...base.errors import Message, Option
 from ...migrations.token_stores import file_starts, stamp_without_touch
-from ...sources.kinds import Source
 from ...sources.locations import SourceFile
+from ...sources.source import Source
 from ...store.column_files import ColumnFiles, JsonColumn
 from ...store.file_table import FileTable, file_entry, number_for
 from ...store.finished import OVERWRITE

@@ -15,7 +15,7 @@ import pandas as pd
 
 from ...sources.decoding import TextReader
 from ...sources.documents import Document
-from ...sources.kinds import Source
+from ...sources.source import Source
 
 # %% ../../../nbs/api/text/store/iterable_sources.ipynb #106bdd6a
 class TextSource(Source):

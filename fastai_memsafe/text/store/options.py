@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...sources.kinds import Source
 from ...sources.reading_options import DecodingOptions
+from ...sources.source import Source
 from .build import encoder_to_build_with, obtain_tokens
 from .request import TokenRequest
 from .token_store import TokenStore

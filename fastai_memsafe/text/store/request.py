@@ -16,7 +16,7 @@ from fastai.text.core import PAD
 
 from ...identity.evidence import Described, Difference, Identity
 from ...migrations.token_stores import with_todays_digests
-from ...sources.kinds import Source
+from ...sources.source import Source
 from ...store.dispatch import Dispatcher
 from ...store.finished import json_digest
 from ..tokenizers.encoders import Encoder

@@ -18,8 +18,8 @@ from typing import Any
 from ...base.console import Progress
 from ...base.sizes import MB, format_size
 from ...sources.documents import Document
-from ...sources.kinds import Source
 from ...sources.locations import SourceFile
+from ...sources.source import Source
 from ...store.parts import Part, cut, not_stored, part_size
 from ...store.segments import is_complete, segments_in
 from .iterable_sources import IdSource, TextSource
