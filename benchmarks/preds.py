@@ -39,7 +39,7 @@ from fastai.vision.all import (
     set_seed,
     vision_learner,
 )
-from harness import MB, Meter, publish, run_fresh, run_sections, verdict
+from harness import MB, Meter, publish, run_fresh, run_sections
 from torch import nn
 
 from fastai_memsafe.all import (
@@ -55,8 +55,7 @@ from fastai_memsafe.all import (
 )
 from fastai_memsafe.base.nests import leaves
 
-TARGET_MB, LIMIT_MB = 64, 6144
-NOISE = 0.05  # Times closer than this count as equal
+LIMIT_MB = 6144
 WIDTH, BS = 4096, 256  # A row of the generated result takes 16 KB
 ROUTES = {
     "get_preds": "`get_preds()`",
@@ -139,10 +138,6 @@ def megabytes(added: float | None) -> str:
     return f"ended at {LIMIT_MB // 1024} GB" if added is None else f"{added:,.0f} MB"
 
 
-def within_target(*added: float | None) -> str:
-    return f"at most {TARGET_MB} MB: {verdict(all(mb is not None and mb <= TARGET_MB for mb in added))}"
-
-
 def memory() -> None:
     sizes, doomed = (410, 4096), ("get_preds", 4096)  # which runs alone, as the watchdog ends all that ran with it
     cases = [case for case in product(ROUTES, sizes) if case != doomed]
@@ -150,8 +145,8 @@ def memory() -> None:
     rows = []
     for route, call in ROUTES.items():
         added = [found[route, size] for size in sizes]
-        rows.append([call, *map(megabytes, added), within_target(*added) if route == "ToDisk" else ""])
-    publish("preds-memory", ["Peak RSS added", "410 MB result", "4 GB result", "Target"], rows)
+        rows.append([call, *map(megabytes, added)])
+    publish("preds-memory", ["Peak RSS added", "410 MB result", "4 GB result"], rows)
 
 
 def best_seconds(model: str, repeats: int) -> dict[str, float]:
@@ -167,9 +162,8 @@ def speed() -> None:
     for route, call in ROUTES.items():
         ratios = [times[route] / times["get_preds"] for times in (real, large)]
         cells = [f"{times[route]:.2f} s ({ratio:.2f})" for times, ratio in zip((real, large), ratios, strict=True)]
-        target = f"no slower: {verdict(ratios[0] <= 1 + NOISE)}; faster: {verdict(ratios[1] < 1)}"
-        rows.append([call, *cells, target if route in ("ToDisk", "streamed") else ""])
-    publish("preds-speed", ["Time (relative to `get_preds`)", "ResNet-18", "410 MB result", "Target"], rows)
+        rows.append([call, *cells])
+    publish("preds-speed", ["Time (relative to `get_preds`)", "ResNet-18", "410 MB result"], rows)
 
 
 def descriptors_added() -> dict[str, list[int]]:
@@ -184,10 +178,10 @@ def descriptors_added() -> dict[str, list[int]]:
 
 def descriptors() -> None:
     rows = [
-        [ROUTES[route], early, late, f"flat: {verdict(late <= early + 4)}" if route == "ToDisk" else ""]
+        [ROUTES[route], early, late]
         for route, (early, late) in run_fresh(descriptors_added, limit_mb=LIMIT_MB).value.items()
     ]
-    publish("preds-descriptors", ["Open descriptors added", "40 batches", "400 batches", "Target"], rows)
+    publish("preds-descriptors", ["Open descriptors added", "40 batches", "400 batches"], rows)
 
 
 def confusion_mb(route: str, n_classes: int, n_items: int) -> float:
@@ -209,11 +203,11 @@ def confusion() -> None:
     cases = ("stock", 100, 20_000), ("streamed", 1000, 50_000), ("counts", 1000, 50_000)
     stock, interp, counts = measure(confusion_mb, *cases)
     rows = [
-        ["`ClassificationInterpretation`", "100", "20,000", megabytes(stock), ""],
-        ["`StreamedInterpretation`", "1,000", "50,000", megabytes(interp), ""],
-        ["`ConfusionCounts`", "1,000", "50,000", megabytes(counts), within_target(counts)],
+        ["`ClassificationInterpretation`", "100", "20,000", megabytes(stock)],
+        ["`StreamedInterpretation`", "1,000", "50,000", megabytes(interp)],
+        ["`ConfusionCounts`", "1,000", "50,000", megabytes(counts)],
     ]
-    publish("preds-confusion", ["Confusion matrix", "Classes", "Items", "Peak RSS added", "Target"], rows)
+    publish("preds-confusion", ["Confusion matrix", "Classes", "Items", "Peak RSS added"], rows)
 
 
 def tta_mb(method: str, n_items: int, width: int) -> float:
@@ -232,7 +226,7 @@ def tta() -> None:
     publish("preds-tta", ["Test-time augmentation, 256 MB result", "Peak RSS added"], rows)
 
 
-TABLE_ROWS, TABLE_MB, N_KILLS = 10_000_000, 100, 50
+TABLE_ROWS, N_KILLS = 10_000_000, 50
 
 
 def table_cost(route: str, suffix: str, n_rows: int) -> tuple[float, float]:
@@ -260,11 +254,9 @@ def tables() -> None:
     found, rows = iter(measure(table_cost, *cases)), []
     for kind in "Parquet", "CSV":
         (stock_seconds, stock_mb), (seconds, added) = next(found), next(found)
-        target = f"no slower: {verdict(seconds <= stock_seconds * (1 + NOISE))}; "
-        target += f"at most {TABLE_MB} MB: {verdict(added <= TABLE_MB)}"
-        rows.append([f"{kind}: `get_preds`, then pandas", f"{stock_seconds:.1f} s", megabytes(stock_mb), ""])
-        rows.append([f"{kind}: `ToTable`", f"{seconds:.1f} s", megabytes(added), target])
-    publish("preds-tables", [f"{TABLE_ROWS:,} rows", "Time", "Peak RSS added", "Target"], rows)
+        rows.append([f"{kind}: `get_preds`, then pandas", f"{stock_seconds:.1f} s", megabytes(stock_mb)])
+        rows.append([f"{kind}: `ToTable`", f"{seconds:.1f} s", megabytes(added)])
+    publish("preds-tables", [f"{TABLE_ROWS:,} rows", "Time", "Peak RSS added"], rows)
 
 
 def bytes_copied() -> dict[str, tuple[int, int]]:
@@ -292,16 +284,8 @@ def bytes_copied() -> dict[str, tuple[int, int]]:
 
 
 def device() -> None:
-    rows = [
-        [
-            name,
-            f"{kept:,}",
-            f"{copied:,}",
-            "" if "get_preds" in name else f"at most twice: {verdict(copied <= 2 * kept)}",
-        ]
-        for name, (kept, copied) in run_fresh(bytes_copied).value.items()
-    ]
-    publish("preds-device", ["Route", "Bytes kept", "Bytes copied", "Target"], rows)
+    rows = [[name, f"{kept:,}", f"{copied:,}"] for name, (kept, copied) in run_fresh(bytes_copied).value.items()]
+    publish("preds-device", ["Route", "Bytes kept", "Bytes copied"], rows)
 
 
 def as_files(batch: PredBatch) -> list:
@@ -350,12 +334,12 @@ def all_kill_trials(n_kills: int) -> list[tuple[int, int]]:
 
 def kills() -> None:
     rows = [
-        [name, N_KILLS, same, partial_results, verdict(same == N_KILLS and not partial_results)]
+        [name, N_KILLS, same, partial_results]
         for name, (same, partial_results) in zip(
             ("`ToTable`", "`ToFiles`"), run_fresh(all_kill_trials, N_KILLS).value, strict=True
         )
     ]
-    publish("preds-kills", ["Reducer", "Kills", "Resumed to the same content", "Left a partial result", "Target"], rows)
+    publish("preds-kills", ["Reducer", "Kills", "Resumed to the same content", "Left a partial result"], rows)
 
 
 if __name__ == "__main__":

@@ -231,7 +231,8 @@ class Resumable(Output):
         for entry in self.entries(*sorted(work.glob(f"{self.attempt}-*"))[1:]):
             ledger.add(entry)
         self.check_none_lost(self.job.plan.count_items() - int(np.count_nonzero(ledger.status)))
-        keep = ledger.status == Status.PREDICTED
+        has_gaps = ledger.status.max(initial=0) > Status.PREDICTED
+        keep = ledger.status == Status.PREDICTED if has_gaps else ledger.status.view(bool)  # which saves a copy
         check_failures(ledger.failures(), int(np.count_nonzero(keep)))
         names, fields = save_ledger(ledger, work)
         self.publish(keep, names, fields | {"job": next(self.entries(work / f"{self.attempt}-{0:06}")).note["job"]})
