@@ -19,7 +19,7 @@ from fastai.vision.all import (
 
 from fastai_memsafe.all import ToDisk
 from fastai_memsafe.identity.fingerprint import fingerprint
-from fastai_memsafe.loading.identity import transforms_fingerprint
+from fastai_memsafe.migrations.loader_hashes import transforms_fingerprint
 
 SETTINGS = {"temperature": 1.0}
 

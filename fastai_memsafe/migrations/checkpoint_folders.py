@@ -29,8 +29,8 @@ from ..checkpoints.state.plain import decode
 from ..identity.digest import digest
 from ..identity.evidence import Identity
 from ..loading.adapters import adapt
-from ..loading.identity import holdings
 from ..loading.plan import PlannedLoader
+from .loader_hashes import holdings
 from .loader_identities import released_identity
 
 # %% ../../nbs/api/migrations/checkpoint_folders.ipynb #bf651b41

@@ -23,7 +23,7 @@ from ..identity.evidence import Replayed, some_values
 from ..identity.fingerprint import fingerprint
 from ..identity.stamps import Stamp
 from ..loading.adapters import adapt
-from ..loading.identity import file_stamps, items_digest, transforms_fingerprint, weights_digest
+from .loader_hashes import file_stamps, items_digest, transforms_fingerprint, weights_digest
 from .loader_identities import released_identity
 from ..preds.batch import PredBatch
 from ..preds.outputs.samples import cannot_resume, first_middle_last, replay_failed, take_sample
