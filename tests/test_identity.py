@@ -14,6 +14,7 @@ import torch
 from fastai.vision import all as fa
 from torch import nn
 
+from fastai_memsafe.all import ToDisk
 from fastai_memsafe.identity.evidence import Identity, Replayed
 from fastai_memsafe.identity.hashing import digest
 from fastai_memsafe.identity.stamps import FileSet
@@ -170,3 +171,20 @@ def test_each_item_is_known_by_its_file_and_label_wherever_the_folder_is(tmp_pat
     frame.loc[11, "label"] = "a"
     fa.Image.new("RGB", (40, 40)).save(moved / "13.png")
     assert np.flatnonzero(items_of(make(moved, frame)).scan().hashes != before).tolist() == [11, 13]
+
+
+SETTINGS = {"temperature": 1.0}
+
+
+def tempered(logits):
+    return logits / SETTINGS["temperature"]
+
+
+def test_a_global_that_the_activation_reads_counts_for_predictions(tmp_path, monkeypatch):
+    rows = fa.DataLoader([(torch.tensor([float(i)]), torch.zeros(1)) for i in range(12)], bs=4)
+    learn = fa.Learner(fa.DataLoaders(rows, rows), nn.Linear(1, 1), loss_func=fa.MSELossFlat())
+    for _ in range(2):
+        assert len(learn.get_preds_streamed(act=tempered, reducer=ToDisk(tmp_path / "out", resume=True))) == 12
+    monkeypatch.setitem(SETTINGS, "temperature", 2.0)
+    with pytest.raises(ValueError, match="activation"):
+        learn.get_preds_streamed(act=tempered, reducer=ToDisk(tmp_path / "out", resume=True))

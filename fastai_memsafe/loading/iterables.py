@@ -21,7 +21,7 @@ from fastai.data.load import DataLoader
 from ..base.internals import worker_settings
 from ..base.nests import batch_size, leaves
 from ..base.ranks import Share
-from ..identity.digest import bytes_of
+from ..identity.hashing import bytes_of
 from .plan import NO_ITEMS, Batch, Plan
 from .position import load_item
 

@@ -26,12 +26,12 @@ from ..base.generators import CPU
 from ..checkpoints.fit_folder import FitFolder, Record, State
 from ..checkpoints.state.logs import metric_digests
 from ..checkpoints.state.plain import decode
-from ..identity.digest import digest
 from ..identity.evidence import Identity
 from ..loading.adapters import adapt
 from ..loading.plan import PlannedLoader
 from .loader_hashes import holdings
 from .loader_identities import released_identity
+from .old_digest import digest
 
 # %% ../../nbs/api/migrations/checkpoint_folders.ipynb #bf651b41
 Job = dict[str, str]

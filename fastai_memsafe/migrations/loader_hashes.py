@@ -22,9 +22,9 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..base.nests import leaves
-from ..identity.digest import digest
-from ..identity.fingerprint import fingerprint, is_installed
 from ..loading.plan import Plan
+from .old_digest import digest
+from .old_fingerprint import fingerprint, is_installed
 
 # %% ../../nbs/api/migrations/loader_hashes.ipynb #22c634fe
 def weights_digest(model: nn.Module) -> str:

@@ -8,7 +8,7 @@ __all__ = ['released_identity', 'released_state_digest']
 # %% ../../nbs/api/migrations/loader_identities.ipynb #1644df8c
 from typing import Any
 
-from ..identity.digest import digest
+from .old_digest import digest
 from ..sampling.mixing import Weighted
 from ..sampling.selections import Chained, RandomPart, Selection
 

@@ -18,13 +18,13 @@ from fastcore.basics import getcallable
 from torch import Tensor
 
 from ..base.nests import leaves
-from ..identity.digest import digest
 from ..identity.evidence import Replayed, some_values
-from ..identity.fingerprint import fingerprint
 from ..identity.stamps import Stamp
 from ..loading.adapters import adapt
 from .loader_hashes import file_stamps, items_digest, transforms_fingerprint, weights_digest
 from .loader_identities import released_identity
+from .old_digest import digest
+from .old_fingerprint import fingerprint
 from ..preds.batch import PredBatch
 from ..preds.outputs.samples import cannot_resume, first_middle_last, replay_failed, take_sample
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..base.arrays import blocks
 from ..base.sizes import MB
-from ..identity.fingerprint import fingerprint
+from .old_fingerprint import fingerprint
 from ..sources.locations import SourceFile
 from ..store.column_files import ColumnFiles
 from ..store.file_table import number_for
