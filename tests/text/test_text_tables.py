@@ -11,8 +11,9 @@ import pyarrow
 import pytest
 from test_text_sources import AS_IS, FILES, as_arrow, rows, save, source_of, texts, write_stream
 from text_samples import paragraphs
+from transformer_samples import bert_tokenizer
 
-from fastai_memsafe.all import LazyTextDataLoaders
+from fastai_memsafe.all import LazyTextDataLoaders, LazyTransformerDataLoaders
 from fastai_memsafe.cli import main
 from fastai_memsafe.sources.decoding import DamagedFile
 
@@ -89,6 +90,19 @@ def test_the_command_refuses_and_its_flags_settle_it(tmp_path, capsys):
         assert main(command) == 1 and flag in capsys.readouterr().err
         command.append(flag)
     assert main(command) == 0 and "documents       2" in capsys.readouterr().out
+
+
+def test_the_transformer_factories_refuse_alike(tmp_path):
+    save(tmp_path, "train.csv", 'label,text\n0,"one\n1,two\n0,three"\nNA,four\n')
+    save(tmp_path, "test.csv", "label,text\n1,five\n")
+    files, options = str(tmp_path / "*.csv"), {"tok": bert_tokenizer(), "bs": 1, "n_workers": 0, "valid_pct": 0}
+    for name, value in {"pool_splits": True, "multiline": True, "vocab": ["0", "1", "NA"]}.items():
+        with pytest.raises(ValueError, match=f"{name}="):
+            LazyTransformerDataLoaders.from_files(files, task="classify", **options)
+        options[name] = value
+    dls = LazyTransformerDataLoaders.from_files(files, task="classify", **options)
+    assert (dls.train.n, dls.c) == (3, 3) and dls.test_dl(tmp_path / "train.csv").n == 2
+    assert dls.test_dl(save(tmp_path, "new.csv", 'text\none\n""\ntwo\n')).n == 3
 
 
 HUGE = {
