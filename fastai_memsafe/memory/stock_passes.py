@@ -43,10 +43,11 @@ class Call(NamedTuple):
         "What to call in its place, so that the memory stays flat."
         if self.name == "validate":
             return "Lower the batch size, or use metrics that keep no batches, such as a `TorchMetric`."
+        start = "After `from fastai_memsafe.all import *`, call"
         if self.name == "from_learner":
-            return f"Call `{_STREAMED[self.name]}(learn)` instead, which keeps no predictions."
+            return f"{start} `{_STREAMED[self.name]}(learn)` instead, which keeps no predictions."
         streamed = f"{_STREAMED.get(self.name, 'learn.get_preds_streamed')}(reducer=ToDisk('preds'))"
-        return f"Call `{streamed}` instead, with the same `dl=` or `ds_idx=`. It writes the rows to disk as they come."
+        return f"{start} `{streamed}` instead, with the same `dl=` or `ds_idx=`. It writes the rows to disk."
 
 
 def users_call(name: str) -> Call:
