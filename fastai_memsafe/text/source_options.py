@@ -126,7 +126,12 @@ class FolderInput(SplitOptions, StoreOptions):
         numbers = {name: doc for doc, name in enumerate(store.files)}
         only_two = self.valid_pct is None and (path / self.train).is_dir()
         folders = (f"{self.train}/", f"{self.valid}/") if only_two else ""
-        found = (file.name for file in folder_files(str(path), extensions, Listing(), order=list))
+        found = [file.name for file in folder_files(str(path), extensions, Listing(), order=list)]
+        if gone := numbers.keys() - set(found):
+            raise ValueError(
+                f"The store in {store.path} has documents of files that were renamed or deleted since, such as "
+                f"{min(gone)}, so a splitter cannot divide them. Use valid_pct= and seed= instead."
+            )
         names = [name for name in found if name in numbers and name.startswith(folders)]
         return L(path / name for name in names), np.array([numbers[name] for name in names], np.int64)
 

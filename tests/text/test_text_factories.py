@@ -371,3 +371,15 @@ def test_several_stores_keep_their_splits_and_labels(tmp_path):
         assert list(map(str, both.valid_ds)) == list(map(str, [*first.valid_ds, *second.valid_ds]))
     with pytest.raises(ValueError, match="for each of the 2 stores"):
         LazyTextDataLoaders.from_store([first.store, second.store], weights=[1])
+
+
+def test_a_splitter_refuses_a_grown_store_whose_files_were_renamed(tmp_path):
+    folder = write_folder(tmp_path / "texts", frame(12))
+    options = {"store": tmp_path / "store", "n_workers": 0, "bs": 2}
+    LazyTextDataLoaders.from_folder(folder, valid_pct=0.25, **options)
+    file = min(folder.rglob("*.txt"))
+    file.rename(file.with_stem("renamed"))
+    with pytest.raises(ValueError, match=f"renamed or deleted since, such as .*{file.name}"):
+        LazyTextDataLoaders.from_folder(folder, splitter=RandomSplitter(seed=1), append=True, **options)
+    dls = LazyTextDataLoaders.from_folder(folder, valid_pct=0.25, seed=1, append=True, **options)
+    assert len(dls.train_ds) + len(dls.valid_ds) == 12
