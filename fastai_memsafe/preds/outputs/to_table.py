@@ -18,12 +18,12 @@ import pyarrow as pa
 
 from ...base.files import check_space, drafted, local_path
 from ..batch import PredBatch
+from .batch_columns import DefaultColumns, as_record_batch, common_schema
 from .journal import Ledger, Status, journals_in
 from .load import Written
 from .own_files import HiddenFolder, OwnFile, read_listing
 from .resumable import Resumable
 from .scratch import expected_bytes
-from .table_columns import DefaultColumns, as_record_batch, common_schema
 from .table_formats import as_cells, read_csv, read_parquet, write_csv, write_parquet
 from .table_order import CHUNK_BYTES, in_dataset_order, pack
 
