@@ -7,6 +7,7 @@ __all__ = ['CPU', 'get_generators', 'set_generators', 'generators_restored', 'se
            'own_generators_seeded']
 
 # %% ../../nbs/api/base/generators.ipynb #6bf329bd
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +20,26 @@ import torch
 CPU = torch.device("cpu")
 
 
+_TWISTER_BYTES = 625 * 4  # Its 624 words, and its place in them
+_last_numpy_state: dict[bytes, Any] = {}
+
+
+def _numpy_state() -> Any:
+    "`np.random.get_state()`, which is slow enough to show in a batch. So the last one serves until a number is drawn."
+    twister = np.random.get_bit_generator()
+    if type(twister) is not np.random.MT19937:
+        return np.random.get_state()
+    words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
+    state = _last_numpy_state.get(words)
+    if state is None or state[3]:  # a spare normal number is used up without a change in the words
+        _last_numpy_state.clear()
+        state = _last_numpy_state[words] = np.random.get_state()
+    return state
+
+
 def get_generators(device: torch.device = CPU) -> dict[str, Any]:
     "The state of the global generators of Python, NumPy, torch and `device`."
-    states = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    states = {"python": random.getstate(), "numpy": _numpy_state(), "torch": torch.get_rng_state()}
     if device.type != "cpu" and hasattr(module := torch.get_device_module(device), "get_rng_state"):
         states[device.type] = module.get_rng_state(device)
     return states

@@ -34,6 +34,7 @@ from checkpoint_jobs import (
 from torch import nn
 
 from fastai_memsafe.all import LazyTextDataLoaders, MemoryGuard, TokenStore
+from fastai_memsafe.checkpoints.finding import fit_identity, search
 from fastai_memsafe.checkpoints.finding.observers import is_observer
 
 
@@ -222,6 +223,18 @@ def test_the_members_of_an_unseeded_ensemble_stay_apart_also_if_some_are_passed_
     first = script([0, 1], At(), 0)
     second = script([1, 2], at := At(), 10)
     assert len({*first.values(), *second.values()}) == 3 and second[1] == first[1] and at.counts[True] == 6
+
+
+def test_under_the_runners_seed_a_member_after_those_passed_over_is_no_twin(tmp_path, monkeypatch):
+    def script(members):
+        new_process()
+        for member in members:
+            (learn := toy(tmp_path, Checkpoints(), seed=7)).fit(1)
+            return member, outcome(learn)["weights"]
+
+    monkeypatch.setattr(search, "NOT_CHOSEN_SEEDS", {7})
+    monkeypatch.setattr(fit_identity, "NOT_CHOSEN_SEEDS", {7})
+    assert script([0])[1] != script([1])[1] == script([1])[1]
 
 
 def labelled_files(root, tmp_path, valid, at, order=1):

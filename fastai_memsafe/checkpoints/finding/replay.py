@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from ...base.generators import generators_restored, own_generators_seeded, seeded
 from ...base.learners import attributes_restored
+from ...base.nests import leaves, map_leaves
 from .loaded_data import LoadedSet
 from ...identity.evidence import HALF_ROUNDING, ROUNDING, Replayed
 from ...identity.hashing import GENERATORS, digest
@@ -82,6 +83,9 @@ def replay_items(sets: list[LoadedSet], objects: list) -> Replayed | None:
     return None if first.change_from(attempt()) else first
 
 # %% ../../../nbs/api/checkpoints/finding/replay.ipynb #0e8a98e9
+_TOKENS = 64
+
+
 def _stand_in(like: Tensor) -> Tensor:
     pattern = torch.randn(8191, generator=torch.Generator().manual_seed(0))
     pattern = pattern / math.sqrt(like[0].numel()) if like.ndim > 1 else 1 + pattern / 10
@@ -114,6 +118,14 @@ def _small_batch(loaded: LoadedSet, objects: list, device: torch.device) -> Any:
     return to_device(dl.collate_fn(items), device)
 
 
+def _shortened(batch: Any) -> Any:
+    "`batch` with its rows of tokens cut short, since a language model's logits for whole rows may not fit in memory."
+    first = leaves(batch)[0]
+    if not isinstance(first, Tensor) or first.is_floating_point() or first.ndim != 2 or first.shape[1] <= _TOKENS:
+        return batch
+    return map_leaves(lambda t: t[:, -_TOKENS:] if getattr(t, "shape", None) == first.shape else t, batch)
+
+
 def _output_and_loss(learn: Learner, model: nn.Module, batch: Any) -> list:
     n_inputs = getattr(learn.dls, "n_inp", max(len(batch) - 1, 1))
     model.eval()
@@ -135,7 +147,7 @@ def replay_model(learn: Learner, model: nn.Module, sets: list[LoadedSet], object
 
     def attempt() -> Replayed:
         with _without_trace(touched, device), torch.no_grad(), _with_stand_ins(parameters, buffers):
-            return Replayed.of(_output_and_loss(learn, model, _small_batch(loaded, objects, device)))
+            return Replayed.of(_output_and_loss(learn, model, _shortened(_small_batch(loaded, objects, device))))
 
     first = _outcome(attempt)  # the model may need a callback to prepare its input
     if not isinstance(first, Replayed) or first != _outcome(attempt):

@@ -6,19 +6,30 @@
 __all__ = ['RANKS', 'EARLIER_FITS', 'parts_of_rank', 'joined_ranks', 'Found', 'Search']
 
 # %% ../../../nbs/api/checkpoints/finding/search.ipynb #71d514a0
+import random
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from fastai.callback.tracker import TrackerCallback
+from fastai.torch_core import set_seed
 
 from ...base.generators import get_generators
-from .fit_identity import OPTIMIZER_STATE, SEED, WEIGHTS, Description, chosen_seed
+from fastai_memsafe.checkpoints.finding.fit_identity import (
+    NOT_CHOSEN_SEEDS,
+    OPTIMIZER_STATE,
+    SEED,
+    WEIGHTS,
+    Description,
+    chosen_seed,
+)
 from .loaded_data import FILES, SETS, Split
 from .observers import is_fastais
 from .process_history import Interruption, Use, loop_counters, process_history
 from ..fit_folder import FitFolder, Record
+from ...identity.bytecode import vars_of
 from ...identity.evidence import Described, Difference, Evidence, Identity
 from ...identity.hashing import digest
 from ...identity.settings import assigned_attributes
@@ -98,6 +109,7 @@ class Search:
                 break
         if found is None:
             news = self._why_new(records, identity) if resume else ""
+            self._draw_apart(records, identity)
             found = Found(self.folder.add(self.identity, self.is_finder), False, news)
             self.folder.take(found.record, stack)
         self._note_use(found.record)
@@ -164,12 +176,22 @@ class Search:
     def _is_another_round(self, record: Record) -> bool:
         return any(record.counters.get(name, value) != value for name, value in self.counters.items())
 
+    def _draw_apart(self, records: list[Record], identity: Identity) -> None:
+        """The runner gives each attempt the same seed. If a script passes over its finished members, the next one would
+        therefore draw the numbers of the first, and be its twin. It gets numbers of its own."""
+        passed_over = (one for one in records if one.id not in self.history.uses and self._is_another_round(one))
+        if torch.initial_seed() in NOT_CHOSEN_SEEDS and any(self._is_same(identity, one) for one in passed_over):
+            set_seed(seed := int(digest(self.counters)[:15], 16) | 2**60)  # too large to count as chosen
+            for dl in self.description.loaders:
+                if isinstance(vars_of(dl).get("rng"), random.Random):
+                    dl.rng.seed(seed)
+
     def _adopt(self, record: Record) -> Found:
         "From now on the fit is known by this run's evidence, which has the files' present dates."
         news = record.lacks and f"{self.folder.path} {record.lacks}"
         first_weights = record.identity.parts.get(WEIGHTS, self.weights)
         record.identity, record.lacks = Identity(self.identity.parts | {WEIGHTS: first_weights}), ""
-        has_checkpoint = record.progress != "none" and self.folder.check(record)
+        has_checkpoint = self.folder.check(record)
         if record.progress == "all" and not has_checkpoint:
             news = f"{self.folder.path / record.file} is no longer there, so that fit is trained again."
         if not has_checkpoint:
