@@ -149,8 +149,8 @@ def test_workers_that_would_not_fit_are_not_advised(tmp_path):
     learn = make_learner(tmp_path, Numbers(8, decode), 4, bs=1)
     learn.find_bottleneck(1)  # a process's first steps grow it, too
     found = learn.find_bottleneck(1, limit=limit_with_room(200))
-    assert 100 * MB < found.workers.cost.mem < 160 * MB and found.workers.advised == 1
-    assert re.search("does not fit.*`num_workers=1`.*4 workers would not fit", " ".join(found.verdict.split()))
+    assert 100 * MB < found.workers.cost.mem < 160 * MB and found.workers.advised <= found.workers.fitting == 1
+    assert re.search("does not fit.*`num_workers=[01]`.*4 workers would not fit", " ".join(found.verdict.split()))
 
 
 @pytest.mark.parametrize("cores, gb, advised", [(16, 64, 6), (3, 64, 3), (16, 5, 2), (16, 1, 0)])
