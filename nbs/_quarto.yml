@@ -54,6 +54,8 @@ website:
             contents: api/memory/**
           - section: Checkpoints
             contents: api/checkpoints/**
+          - section: Store
+            contents: api/store/*
           - section: Sources
             contents: api/sources/*
           - section: Sampling
@@ -64,6 +66,8 @@ website:
             contents: api/identity/*
           - section: Base
             contents: api/base/*
+          - section: Migrations
+            contents: api/migrations/*
           - section: Entry points
             contents: [auto: api/*.ipynb, auto: api/cli/*]
 
