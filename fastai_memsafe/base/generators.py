@@ -26,7 +26,7 @@ _last_numpy_state: dict[bytes, Any] = {}
 
 def _numpy_state() -> Any:
     "`np.random.get_state()`, which is slow enough to show in a batch. So the last one serves until a number is drawn."
-    twister = np.random.get_bit_generator()
+    twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(twister) is not np.random.MT19937:
         return np.random.get_state()
     words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
