@@ -24,7 +24,7 @@ from ..base.files import read_json, write_json
 from ..base.folders import MANIFEST
 from ..identity.stamps import Stamp
 from ..loading.plan import NO_ITEMS
-from .prediction_checks import changed_items, check_identity, replay_samples
+from .prediction_checks import changed_items, check_classes, check_identity, replay_samples
 from ..preds.dropped import ItemError
 from ..preds.naming import namer_of
 from ..preds.outputs.journal import Ledger, Status, journals_in
@@ -161,12 +161,13 @@ def _upgrade_work(output: Any, earlier: dict[str, Any], description: dict[str, A
         began = min(Stamp.of(path).mtime_ns for path in work.iterdir())
         usable = _finished_items(job, list(counts)) & ~changed_items(job, began, work / "stamps.npy")
     notes = [record.note for record in _records(*sorted(work.glob("notes-*")))]
+    classes = next((note["classes"] for note in notes if "classes" in note), None)
+    check_classes(output, classes)
     samples = replay_samples(output, [note["sample"] for note in notes if "sample" in note], usable)
     if samples is None:
         return
     output.ledger = Ledger()
     output.start_journal(description)
-    classes = next((note["classes"] for note in notes if "classes" in note), None)
     output.log(
         NO_ITEMS, samples=list(samples.items()), classes=classes, **({"mark": max(marks)} if usable is None else {})
     )
@@ -184,6 +185,7 @@ def _upgrade_result(output: Any, manifest: dict[str, Any], description: dict[str
     job, folder = output.job, output.folder
     errors = [ItemError(*error) for error in (read_json(folder.path / ERRORS) or ())] if manifest.get("errors") else []
     check_identity(output, manifest["identity"], [error.idx for error in errors])
+    check_classes(output, manifest.get("classes"))
     changed = changed_items(job, manifest["published"])
     samples = replay_samples(output, manifest.get("samples", []), ~changed)
     if samples is None or (changed.any() and "samples" not in manifest):  # new rows would not match the old ones

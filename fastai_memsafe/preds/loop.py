@@ -108,6 +108,10 @@ class Loop:
         _move_to_own_device(self.learn, dl)
         return plan_pass(dl, self.ranks.share, self.dropped.drops_skipped, self.dropped.drops_errors)
 
+    def classes(self, plan: Plan) -> list | None:
+        "The names that the loaders have for the classes of a pass over `plan`."
+        return None if plan.windows or plan.token_targets else plain_names(class_names(self.learn.dls, plan.dl))
+
     def run(self, plan: Plan, deliver: Deliver, wanted: Wanted | None = None) -> None:
         "Predict the batches of `plan`, or those that are `wanted`, and `deliver` each."
         part, numbers = plan, None
@@ -190,7 +194,6 @@ class Loop:
     def _validating(self, plan: Plan) -> Iterator[LoaderPass]:
         learn = self.learn
         learn.dl, learn.n_iter, learn.pred = plan.dl, plan.n_batches, None
-        classes = None if plan.windows or plan.token_targets else plain_names(class_names(learn.dls, plan.dl))
         own_windows = bool(plan.windows) and adapt(plan.dl).is_ours
         run_trial = None if plan.windows or is_stateful(learn.model) else partial(self._run_trial, plan)
         self._info = PassInfo(
@@ -198,7 +201,7 @@ class Loop:
             self.act,
             self.layer,
             namer_of(plan),
-            classes,
+            self.classes(plan),
             plan.token_targets,
             own_windows,
             bool(plan.windows),

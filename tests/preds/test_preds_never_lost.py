@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import torch
 from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader
-from preds_learners import Batches, assert_same, points, points_dl, throw
+from preds_learners import Batches, assert_same, points, points_dl, throw, vision
 from test_preds_disk import die, interrupt, killed
 from test_preds_outputs import as_files, preds_of, read
 
@@ -324,3 +325,20 @@ def test_the_temporary_rows_of_a_killed_pass_are_removed_by_the_next(tmp_path, m
         reducer=[None, None], cbs=Batches({2: lambda: counts.append(len(list(tmp_path.glob("memsafe-*"))))})
     )
     assert counts == [2] and not list(tmp_path.glob("memsafe-*"))
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_other_classes_are_refused_and_the_rows_are_kept(kind, finished, tmp_path):
+    learn, seen = vision(), Batches()
+    with nullcontext() if finished else pytest.raises(KeyboardInterrupt):
+        stop = Batches({} if finished else {2: throw(KeyboardInterrupt())})
+        learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path), cbs=stop)
+    names = learn.dls.vocab.items
+    for others in ["cat", "dog", "fox"], names[::-1]:
+        learn.dls.vocab.items = others
+        with pytest.raises(ValueError, match=r"the classes differ .*was \['cat', 'dog', 'eel'\]"):
+            learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path, resume=True))
+    learn.dls.vocab.items = names
+    result = learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path, resume=True), cbs=seen)
+    assert seen.numbers == ([] if finished else [2]) and len(result) == 11

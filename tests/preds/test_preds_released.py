@@ -1,5 +1,6 @@
 """Results of earlier releases, finished or not, are reused where they are still right."""
 
+import json
 import os
 import shutil
 import sys
@@ -106,3 +107,15 @@ def test_an_earlier_result_is_replaced_unless_it_was_edited(kind, file, tmp_path
     assert len(old.predict(resume=False)) == 5 and old.is_right()
     with pytest.raises(FileExistsError, match="edited"):
         old.predict(edited, resume=False)
+
+
+def test_an_earlier_result_with_other_classes_is_refused(tmp_path):
+    old = Released("predictions_v2/rows-disk-finished", tmp_path)
+    manifest = old.folder / "out" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"classes": ["a", "b"]}))
+    learn, _ = old.job()
+    learn.dls.vocab = ["b", "a"]
+    with pytest.raises(ValueError, match="the classes differ"):
+        old.predict()
+    learn.dls.vocab = ["a", "b"]
+    assert old.predict() == []
