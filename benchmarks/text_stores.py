@@ -77,7 +77,7 @@ def _append_one(kind: str, folder: Path, docs: np.ndarray, number: int) -> float
     elif kind == "A file":
         LazyTextDataLoaders.from_files(file, **options)
     else:
-        LazyTextDataLoaders.from_df(df, **options)
+        LazyTextDataLoaders.from_df(df, **options | {"append": "new"})
     return time.process_time() - start
 
 

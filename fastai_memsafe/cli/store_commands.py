@@ -45,6 +45,7 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
     add("store", metavar="STORE", help="the store's folder")
     add("--overwrite", action="store_true", help="replace the store that is there")
     add("--append", action="store_true", help="add the new documents to the store that is there")
+    add("--append-new", action="store_const", const="new", dest="append", help="the same, if old names are used again")
     add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, whose workers read and tokenize")
     add("--n-workers", type=int, metavar="N", help="processes that tokenize (default: one a CPU)")
 

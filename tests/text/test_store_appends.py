@@ -69,7 +69,8 @@ def test_new_rows_are_found_anywhere(kind, numbers, new):
     append(table(range(100))) if kind == "frame" else (write("a.jsonl", range(100)), append("a.jsonl"))
     write("b.jsonl", numbers)
     for _ in range(2):
-        assert append(table(numbers) if kind == "frame" else "b.jsonl") == [*range(100), *new]
+        how = "new" if kind == "frame" and len(numbers) < 100 else True
+        assert append(table(numbers) if kind == "frame" else "b.jsonl", append=how) == [*range(100), *new]
 
 
 @pytest.mark.parametrize("changed", [{"text": (5, "9 9 9")}, {"label": (5, 0)}])
@@ -97,6 +98,42 @@ def test_a_table_whose_texts_were_mostly_edited_is_refused():
     append(table(range(90)))
     with pytest.raises(ValueError, match="60 of those"):
         append(table([n + 1000 * (n % 3) for n in range(90)]))
+
+
+@pytest.mark.parametrize("name_col", [None, "id"])
+@pytest.mark.parametrize("n_kept", [0, 6])
+def test_a_table_whose_texts_were_all_cleaned_is_refused(name_col, n_kept):
+    append(table(range(90)).assign(id=range(90)), name_col=name_col)
+    cleaned = table([n + 1000 * (n >= n_kept) for n in range(80)]).assign(id=range(80))
+    with pytest.raises(ValueError, match=f"lacks {90 - n_kept} of the rows.*append='new'.*overwrite=True"):
+        append(cleaned, name_col=name_col)
+    assert len(TokenStore("store")) == 90
+    assert len(append(cleaned, name_col=name_col, append="new")) == 170
+    assert len(append(cleaned, name_col=name_col, append=False, overwrite=True)) == 80
+
+
+def test_added_rows_are_not_blamed_on_the_columns():
+    append(table(range(20)))
+    with pytest.raises(FileExistsError, match=r"a different source\. .*append=True"):
+        append(table(range(30)), append=False)
+
+
+def test_rows_with_new_names_are_new():
+    append(table(range(20)).assign(id=range(20)), name_col="id")
+    assert append(table(range(20, 40)).assign(id=range(20, 40)), name_col="id") == list(range(40))
+
+
+def test_a_text_that_was_moved_and_edited_is_refused(capsys):
+    for n in range(10):
+        Path(f"in/{n % 2}/{n}.txt").mk_write(str(n))
+    command = ["tokenize", "in", "store", "--n-workers", "0"]
+    assert main([*command, "--append"]) == 0
+    os.remove("in/0/6.txt")
+    Path("in/1/6.txt").write_text("6 !")
+    assert main([*command, "--append"]) != 0 and len(TokenStore("store")) == 10
+    said = capsys.readouterr().err
+    assert "0/6.txt" in said and "--append-new" in said
+    assert main([*command, "--append-new"]) == 0 and len(TokenStore("store")) == 11
 
 
 def test_a_row_that_changes_its_side_is_refused():
@@ -171,10 +208,10 @@ def test_texts_in_a_folder_may_be_renamed_but_not_relabelled():
 def test_an_append_writes_only_its_own_rows_and_spares_a_linked_copy():
     append(table(range(20)).assign(held=[True, True, False, False] * 5), valid_col="held")
     before = {path: path.stat().st_mtime_ns for path in Path("store").glob("*.npy")}
-    append(table(range(20, 30)).assign(held=True), valid_col="held")
+    append(table(range(20, 30)).assign(held=True), valid_col="held", append="new")
     shutil.copytree("store", "copy", copy_function=os.link)
     sizes = {path.name: path.stat().st_size for path in Path("copy").glob("*.tail")}
-    assert append(table(range(30, 40)).assign(held=False), valid_col="held") == list(range(40))
+    assert append(table(range(30, 40)).assign(held=False), valid_col="held", append="new") == list(range(40))
     assert before == {path: path.stat().st_mtime_ns for path in before}
     assert sizes == {name: Path("copy", name).stat().st_size for name in sizes} and len(TokenStore("copy")) == 30
     dls = pickle.loads(pickle.dumps(LazyTextDataLoaders.from_store("store", bs=2)))

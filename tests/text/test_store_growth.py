@@ -214,6 +214,7 @@ def test_what_cannot_be_appended_is_refused(tmp_path):
 def test_a_dataframe_may_have_the_old_rows_or_not(tmp_path):
     options = {"is_lm": True, "tok_tfm": Counting(), "rules": [], "bs": 2, "store": tmp_path, "append": True}
     for texts in (TEXTS[:100], TEXTS[:200], TEXTS[200:], TEXTS[200:]):
+        options["append"] = texts[0] == TEXTS[0] or "new"
         store = LazyTextDataLoaders.from_df(pd.DataFrame({"text": texts}), **options).store
     assert store.generations == (100, 200, 300) and words(store) == as_stored(TEXTS, set(store.vocab))
     assert [store.origin(i).line for i in range(300)] == list(range(300))

@@ -91,8 +91,9 @@ class TokenBuild(Build[StoredTokens]):
 
     store_class = StoredTokens
 
-    def __init__(self, request: TokenRequest) -> None:
+    def __init__(self, request: TokenRequest, only_new: bool = False) -> None:
         self.request = request
+        self.only_new = only_new
         self.name = request.source.name
         self.location = request.source.location or request.recipe["source"]
         self.settings = {key: value for key, value in request.recipe.items() if key not in ("source", "errors")}
@@ -124,7 +125,7 @@ class TokenBuild(Build[StoredTokens]):
 
     def append_to(self, store: StoredTokens) -> None:
         self.request.vocab = store.vocab
-        growth = Growth(self.request, store, scratch=store.path / ".memsafe-scan")
+        growth = Growth(self.request, store, store.path / ".memsafe-scan", self.only_new)
         if growth.has_documents or growth.entries:
             reading = growth.reading()
             work = open_work(reading, store.folder, store.id, overwrite=False)
@@ -134,11 +135,13 @@ class TokenBuild(Build[StoredTokens]):
             publish_appended(growth, reading, work)
 
 
-def obtain_tokens(request: TokenRequest, path: str | os.PathLike | None, overwrite: bool, append: bool) -> Path:
+def obtain_tokens(request: TokenRequest, path: str | os.PathLike | None, overwrite: bool, append: bool | str) -> Path:
     "The folder of a finished store for `request`: `path`, or one in the cache."
     if request.recipe["source"] is None and rank_distrib():
         raise ValueError("Pass key=, so that the ranks can tell that they are asking for the same store.")
-    store = obtain_store(TokenBuild(request), path, overwrite, append)
+    if isinstance(append, str) and append != "new":
+        raise ValueError(f"append must be True, False or 'new', not {append!r}.")
+    store = obtain_store(TokenBuild(request, only_new=append == "new"), path, overwrite, bool(append))
     _take_training(request, store.path)
     return store.path
 
@@ -173,7 +176,7 @@ def _check_appendable(request: TokenRequest, store: StoredTokens) -> None:
         raise ValueError(Message(f"The store in {store.path} {fault} Build it again, with ", OVERWRITE, " instead."))
 
 
-def encoder_to_build_with(path: str | os.PathLike | None, tok: Any, rules: Any, append: bool) -> Encoder:
+def encoder_to_build_with(path: str | os.PathLike | None, tok: Any, rules: Any, append: bool | str) -> Encoder:
     "The encoder for `tok` and `rules`. When appending, what is left out is the store's."
     folder = StoredTokens.folder_at(path) if append and path is not None else None
     if not (folder and (folder.manifest() or folder.pending())):

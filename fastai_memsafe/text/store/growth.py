@@ -131,9 +131,36 @@ def _match(runs: _Unaccounted, found: ColumnFiles, sizes: np.ndarray, by_folder:
     match.run(of_store(), of_source(), found.path)
     return match
 
+# %% ../../../nbs/api/text/store/growth.ipynb #ef0c0920
+def _names(columns: ColumnFiles, docs: np.ndarray, by_folder: bool) -> np.ndarray:
+    if not by_folder:
+        return _hashed(columns.json_column("extra-name"), docs, str)
+    files = columns.column("origins").take(2 * docs).astype(np.int64)
+    return _hashed(columns.json_column("files"), files, lambda name: name.rpartition("/")[2])
+
+
+def _has_namesakes(runs: _Unaccounted, found: ColumnFiles, match: Match, by_folder: bool) -> np.ndarray:
+    "For each group that the source lacks, whether a row that seems new has the name of one of its rows."
+
+    def rows(columns: ColumnFiles, docs: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return np.rec.fromarrays([_names(columns, docs, by_folder), 0 * docs, docs, groups], ROW)
+
+    new = (docs[~match.is_stored.has(docs)] for docs in blocks(found.manifest["n_docs"]))
+    by_name = Match(runs.group_sizes, np.array([found.manifest["n_docs"]]), len(runs.store))
+    by_name.run(
+        (rows(runs.store, docs, runs.group_of(docs)) for docs in runs.blocks(~match.is_whole[runs.groups])),
+        (rows(found, docs, 0 * docs) for docs in new if len(docs)),
+        found.path,
+    )
+    return by_name.n_equal > 0
+
 # %% ../../../nbs/api/text/store/growth.ipynb #b94a2b1a
 class ChangedRows(ValueError):
     "A source has changed or dropped rows that a store has."
+
+
+_ONLY_NEW = Option("append", code="'new'", flag="--append-new")
+_OR_OVERWRITE = "; or pass ", OVERWRITE, " instead, to keep just what the source has now."
 
 
 def _refuse_changes(runs: _Unaccounted, match: Match, keys: list[int]) -> None:
@@ -141,21 +168,39 @@ def _refuse_changes(runs: _Unaccounted, match: Match, keys: list[int]) -> None:
     is_at_fault, docs = match.likely_changed()
     is_at_fault[runs.group_of(docs)] = True
     is_at_fault |= np.isin(runs.group_keys, np.array(keys, np.int64)) & ~match.is_whole
-    if not is_at_fault.any():
-        return
+    if is_at_fault.any():
+        n_rows, named = _missing_rows(runs, match, is_at_fault)
+        raise ChangedRows(
+            Message(
+                f"The source has rows that are in {runs.store.path}, but {n_rows:,} of those that were stored with "
+                f"them have been changed, relabelled or removed: {named}. (Of equal rows, the last are named.) "
+                "Appending only adds. Give all the old rows as they were, or only new rows in a new file or with ",
+                _ONLY_NEW,
+                *_OR_OVERWRITE,
+            )
+        )
+
+
+def _refuse_doubt(runs: _Unaccounted, match: Match, is_in_doubt: np.ndarray, reason: str) -> None:
+    "Raise if rows that seem new may be those of the groups `is_in_doubt`, edited."
+    if is_in_doubt.any():
+        n_rows, named = _missing_rows(runs, match, is_in_doubt)
+        raise ChangedRows(
+            Message(
+                f"The source lacks {n_rows:,} of the rows in {runs.store.path}, as they were stored: {named}. "
+                f"{reason}, and would then be stored twice. If they are other documents, pass ",
+                _ONLY_NEW,
+                *_OR_OVERWRITE,
+            )
+        )
+
+
+def _missing_rows(runs: _Unaccounted, match: Match, is_at_fault: np.ndarray) -> tuple[int, str]:
+    "How many rows of these groups the source lacks, and the first of them."
     missing = (doc for docs in runs.blocks(is_at_fault[runs.groups]) for doc in docs[~match.is_in_source.has(docs)])
     named = "; ".join(str(runs.store.origin(doc)) for doc in islice(missing, 5))
     n_rows = int((match.group_sizes - match.n_equal)[is_at_fault].sum())
-    raise ChangedRows(
-        Message(
-            f"The source has rows that are in {runs.store.path}, but {n_rows:,} of those that were stored with "
-            f"them have been changed, relabelled or removed: {named}{' and more' * (n_rows > 5)}. (Of equal "
-            "rows, the last are named.) Appending only adds. "
-            "Give all the old rows as they were, or only new rows in a new file or table; or pass ",
-            OVERWRITE,
-            " instead, to keep just what the source has now.",
-        )
-    )
+    return n_rows, named + " and more" * (n_rows > 5)
 
 # %% ../../../nbs/api/text/store/growth.ipynb #9a681c04
 def _new_entries(runs: _Unaccounted, match: Match, files: list[SourceFile]) -> list[list[int]]:
@@ -173,8 +218,9 @@ def _new_entries(runs: _Unaccounted, match: Match, files: list[SourceFile]) -> l
 class Growth:
     "What `request`'s source adds to `store`. The folder `scratch` is made if it is needed, and removed again."
 
-    def __init__(self, request: TokenRequest, store: StoredTokens, scratch: Path) -> None:
+    def __init__(self, request: TokenRequest, store: StoredTokens, scratch: Path, only_new: bool = False) -> None:
         self.request, self.store = request, store
+        self.only_new = only_new  # Whether the user has said that no row is an edited copy of a stored one
         self.files: list[tuple[SourceFile, bytes]] = []  # With new documents, and the bits of their stored ones
         self.stored = b""  # The same bits for a table in memory
         self.entries: list[list[int]] = []  # For the table of files
@@ -211,6 +257,12 @@ class Growth:
         _refuse_changes(runs, match, keys)
         with_new = np.flatnonzero((match.n_found < sizes) | (sizes == 0)).tolist()
         self.covers_store, self.has_documents = bool(match.is_whole.all()), len(with_new) > 0
+        if self.has_documents and not self.covers_store and not self.only_new:
+            if by_folder or found.has("extra-name"):
+                reason = "Other rows have their names, so they may have been edited"
+                _refuse_doubt(runs, match, _has_namesakes(runs, found, match, by_folder), reason)
+            elif not files:
+                _refuse_doubt(runs, match, ~match.is_whole, "This table's rows may be those after an edit")
         if files:
             self.entries = _new_entries(runs, match, files)
             self.files = [(files[number], match.stored_bits(number)) for number in with_new]

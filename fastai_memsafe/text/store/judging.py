@@ -46,6 +46,8 @@ def find_mismatch(request: TokenRequest, store: StoredTokens) -> Mismatch | None
     changed = {difference.part for difference in differences}
     is_keyed = request.recipe["source"].startswith("key ")
     if changed - {"source"} or (changed and is_keyed):
+        if "source" in changed:  # a table's other columns have digests too, which change with its rows
+            differences = [one for one in differences if one.part not in ROW_VALUES or one.change != "changed"]
         named = [Difference("key", "changed") if is_keyed and one.part == "source" else one for one in differences]
         cause = Cause.SOURCE if "source" in changed and changed <= {"source", *ROW_VALUES} else Cause.SETTINGS
         return found(cause, f"was built with a different {in_words(named)}.")

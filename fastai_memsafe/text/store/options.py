@@ -25,7 +25,7 @@ class StoreOptions(DecodingOptions):
 
     store: str | os.PathLike | None = None  # The store's folder; by default one in fastai's data folder
     overwrite: bool = False  # Replace the store that is there
-    append: bool = False  # Add the source's new documents to the store that is there; needs `store`
+    append: bool | str = False  # Add the source's new documents to `store`; 'new' if it has only new ones
     rules: Sequence[Callable] | None = None  # Applied before the tokenizer; by default fastai's
     min_freq: int = 3  # The fewest occurrences that get a word into a counted vocabulary
     max_vocab: int = 60000  # The size limit of a counted vocabulary
