@@ -198,7 +198,8 @@ class FileSource(_MadeOfFiles):
     def recipe(self) -> dict[str, Any]:
         layout = [sorted(self.formats), *self.layout.recipe()]
         split = {"valid_files": True} if self.valid else {}
-        return self._recipe(self._measure(), format=layout, **self.columns.recipe(), **split)
+        empty = {"empty_rows": "kept"} if self.reader.keeps_empty_rows else {}
+        return self._recipe(self._measure(), format=layout, **self.columns.recipe(), **split, **empty)
 
     def _list(self, listing: Listing) -> Iterator[SourceFile]:
         listed = find_files(self.patterns, listing) if self.is_remote else {}  # a request for a folder, not each file

@@ -122,6 +122,17 @@ def test_batches_are_grouped_by_length_and_no_length_is_always_dropped():
     assert len(seen) == 203
 
 
+@pytest.mark.parametrize(
+    "name, content", [("a.csv", "id,text\n1,w1\n,\n3,w2\n"), ("a.csv", 'text\nw1\n""\nw2\n'), ("a.txt", "w1\n\nw2\n")]
+)
+def test_embedding_keeps_empty_rows(tmp_path, name, content):
+    (file := tmp_path / name).write_text(content)
+    options = {"bs": 2, "n_workers": 0, "max_len": 4}
+    other = LazyTransformerDataLoaders.from_files(file, bert_tokenizer(), task="masked", valid_pct=0, **options)
+    dls = LazyTransformerDataLoaders.from_files(file, bert_tokenizer(), task="embed", **options)
+    assert len(other.store) == 2 and [len(dls.valid_ds[i][0]) for i in range(len(dls.valid_ds))] == [3, 2, 3]
+
+
 def test_embedding_has_every_document_and_no_target(tmp_path):
     for i, text in enumerate(reviews(9).text):
         (tmp_path / f"{i}.txt").write_text(text)

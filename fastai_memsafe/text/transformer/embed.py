@@ -55,6 +55,7 @@ class EmbedTask(TransformerTask):
     auto_class = "AutoModel"
     loader: ClassVar[type] = RowDL
     keywords = ("prompt", "name_col")
+    keeps_empty_rows = True
 
     prompt: str | None = None  # Put before each text; by default the model's own
     max_len_given: bool = True

@@ -177,7 +177,7 @@ class LazyTransformerDataLoaders(StoreDataLoaders):
         tok = load_tokenizer(tok) if isinstance(tok, str | os.PathLike) else tok
         tok = task.prepare_reading(tok, kwargs, {field.name for field in fields(reader)})
         reading = reader.take_from(kwargs)
-        reading.join = task.join
+        reading.join, reading.keeps_empty_rows = task.join, task.keeps_empty_rows
         refuse_unknown(kwargs, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTransformerDataLoaders")
         if reader is not StoreInput:  # before hours of tokenizing
             _check_tokenizer(task, None if tok is None else make_encoder(tok).transform())

@@ -55,6 +55,7 @@ class TransformerTask(Task):
     loader: ClassVar[type]
     keywords: ClassVar[tuple[str, ...]] = ()  # Of the factory's keywords, those that only some tasks take
     labelled: ClassVar[bool] = False  # Whether the source must have labels
+    keeps_empty_rows: ClassVar[bool] = False  # Whether blank rows count, as they must where each row gets a result
 
     coder: Coder = field(default=None, repr=False)  # type: ignore[assignment]  # `attach` sets it
     max_len: int = None  # type: ignore[assignment]  # By default `check_tokenizer` sets it
