@@ -34,6 +34,7 @@ from .text_columns import TextColumns
 
 # %% ../../nbs/api/text/test_sets.ipynb #e4b1d763
 _DECODING = tuple(field.name for field in fields(DecodingOptions))
+_TABLE_OPTIONS = {"text_col", "label_col", "name_col", "header", "delimiter", "quoting", "multiline"}
 
 
 def how_it_was_read(store: TokenStore, **arguments: Any) -> dict[str, Any]:
@@ -68,7 +69,15 @@ class ReadOptions(FileOptions):
         training = dict(task.reading or {})
         is_alike = _is_path(file) and training.pop("ending", None) == ending_of(os.fspath(file))
         names = [name for name in training if name not in self.given and (is_alike or name in (*_DECODING, "name_col"))]
-        return replace(self, **{name: training[name] for name in names})
+        options = replace(self, **{name: training[name] for name in names})
+        if _is_path(file) and options.format is None and self._reads_as_csv(os.fspath(file)):
+            options.format = "csv"
+        return options
+
+    def _reads_as_csv(self, name: str) -> bool:
+        "Whether the caller's options show that a file whose `name` does not say so is a delimited table."
+        is_table = not _TABLE_OPTIONS.isdisjoint(self.given)
+        return is_table and not is_archive(name) and format_by_name(name) in (None, "text")
 
     def holds_rows(self, item: Any) -> bool:
         "Whether `item` is the path of a table or an archive, and not of one text."

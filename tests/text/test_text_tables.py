@@ -188,3 +188,13 @@ def test_a_test_set_is_read_as_the_training_set_was(tmp_path):
     assert texts(dls.test_dl(other, text_col="text", encoding="utf-8").dataset) == ['thé"']
     with pytest.raises(ValueError, match="line 2: the row has 1 fields"):
         dls.test_dl(save(tmp_path, "test.txt", "0:a\nb\n"), text_col=1)
+
+
+@pytest.mark.parametrize("options", [{"text_col": "text"}, {"delimiter": "\t"}])
+def test_a_test_table_may_be_saved_as_txt(tmp_path, options):
+    df = pd.DataFrame({"text": [f"film {i}" for i in range(9)], "label": [0, 1, 1] * 3})
+    dls = LazyTextDataLoaders.from_df(df, valid_pct=0, bs=2, min_freq=1, n_workers=0)
+    df.to_csv(file := tmp_path / "test.txt", sep="\t", index=False)
+    assert [x.tolist() for (x,) in dls.test_dl(file, **options).dataset] == [
+        x.tolist() for (x,) in dls.test_dl(df).dataset
+    ]
