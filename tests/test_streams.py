@@ -25,6 +25,16 @@ class Sharded(IterableDataset):
         return (torch.tensor([i]) for i in range(get_worker_info().id, 10, 2))
 
 
+class AlikeAtFirst(Sharded):
+    def __iter__(self):
+        return (item * (item > 5) for item in super().__iter__())
+
+
+class Named(Sharded):
+    def __iter__(self):
+        return ((torch.zeros(1), str(item)) for item in super().__iter__())
+
+
 class Unseedable(IterableDataset):
     def __iter__(self):
         return (torch.tensor(list(os.urandom(8))) for _ in range(10))
@@ -53,6 +63,14 @@ def test_a_stream_that_shards_itself_keeps_its_workers_and_its_order():
     dl = TorchLoader(Sharded(), batch_size=2, num_workers=2)
     assert rows(dl) == [int(row) for batch in dl for row in batch]
     assert sorted(rows(dl)) == list(range(10))
+
+
+@pytest.mark.posix
+def test_shards_that_begin_alike_lose_no_rows():
+    dl = TorchLoader(AlikeAtFirst(), batch_size=2, num_workers=2)
+    assert sorted(rows(dl)) == [0] * 6 + [6, 7, 8, 9]
+    named = Epoch(plan_for(TorchLoader(Named(), batch_size=2, num_workers=2)))
+    assert len({name for batch in named for name in batch.data[1]}) == 10
 
 
 @pytest.mark.posix

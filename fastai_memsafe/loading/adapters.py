@@ -7,7 +7,7 @@ __all__ = ['Adapter', 'TorchAdapter', 'FastaiAdapter', 'PlannedAdapter', 'adapt'
 
 # %% ../../nbs/api/loading/adapters.ipynb #7e70631e
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cached_property
 from multiprocessing.context import BaseContext
@@ -27,9 +27,10 @@ from ..base.generators import seeded
 from ..base.internals import declare_worker, plain_tensors, seed_torch_worker, worker_settings
 from ..base.nests import leaves
 from ..base.ranks import WHOLE, Share
+from ..identity.hashing import digest
 from .indexed import StockPlan, StockWindowPlan, TorchPlan, epoch_order, has_own
 from .items import Items, items_of
-from .iterables import CountedPlan, IterablePlan, WatchedPlan, checksum_of
+from .iterables import CountedPlan, IterablePlan, WatchedPlan
 from .plan import Plan, PlannedLoader
 from .repeats import workers_without_repeats
 
@@ -112,12 +113,12 @@ class Adapter:
     def end_epoch(self) -> None:
         "Do what the loader does after its last batch."
 
-    def _first_batch(self, number: int) -> int:
-        "A checksum of the first batch of worker `number`. Call it only in a worker."
+    def _checksums(self, number: int) -> Iterator[str]:
+        "A checksum of each batch of worker `number`. Call it only in a worker."
         self.prepare_worker(number, self.workers, 0)
         self.confine()
         with seeded(0):
-            return checksum_of(next(iter(self.dl), None))
+            yield from map(digest, self.dl)
 
 # %% ../../nbs/api/loading/adapters.ipynb #b180a673
 class TorchAdapter(Adapter):
@@ -142,7 +143,7 @@ class TorchAdapter(Adapter):
         if self.indexed:
             return TorchPlan(self.dl)
         source = self.dl
-        if self.iterable and workers_without_repeats(self.workers, self._first_batch, self.context) < self.workers:
+        if self.iterable and workers_without_repeats(self.workers, self._checksums, self.context) < self.workers:
             source = copy(self.dl)
             vars(source).update(num_workers=1, persistent_workers=False)
         return CountedPlan(self.dl, self.ordered, source)
@@ -249,7 +250,7 @@ class FastaiAdapter(Adapter):
     def _safe_workers(self) -> int:
         "How many workers an unplannable loader can have, and still give each item once."
         if self._own("sample", "create_batches") or (not self.dl.indexed and self._own("create_item")):
-            return workers_without_repeats(self.workers, self._first_batch)
+            return workers_without_repeats(self.workers, self._checksums)
         return self.workers if self.dl.indexed else min(self.workers, 1)  # fastai starts a stream afresh in each
 
     def _why_unplannable(self) -> str | None:
