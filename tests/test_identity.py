@@ -186,5 +186,5 @@ def test_a_global_that_the_activation_reads_counts_for_predictions(tmp_path, mon
     for _ in range(2):
         assert len(learn.get_preds_streamed(act=tempered, reducer=ToDisk(tmp_path / "out", resume=True))) == 12
     monkeypatch.setitem(SETTINGS, "temperature", 2.0)
-    with pytest.raises(ValueError, match="activation"):
+    with pytest.raises(ValueError, match="`act`"):
         learn.get_preds_streamed(act=tempered, reducer=ToDisk(tmp_path / "out", resume=True))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Body', 'Stage', 'worker_settings', 'declare_worker', 'seed_torch_worker', 'pinned', 'plain_tensors', 'saved_tensors',
-           'wrap_stages', 'validate', 'has_hooks', 'wrap_distributed_loaders']
+           'wrap_stages', 'validate', 'gradient_hooks', 'has_hooks', 'wrap_distributed_loaders']
 
 # %% ../../nbs/api/base/internals.ipynb #7884f457
 import random
@@ -83,6 +83,11 @@ def validate(learn: Learner) -> None:
     learn._do_epoch_validate()
 
 # %% ../../nbs/api/base/internals.ipynb #b464b472
+def gradient_hooks(t: torch.Tensor) -> list[Callable]:
+    "The functions that were registered on `t` to see or change its gradient."
+    return [*(t._backward_hooks or {}).values(), *(t._post_accumulate_grad_hooks or {}).values()]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     "Whether a hook is given `module`'s output or its gradient."
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)

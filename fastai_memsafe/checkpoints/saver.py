@@ -24,7 +24,7 @@ from ..base.ranks import WHOLE, RankGroup, current_share
 from .finding.process_history import process_history
 from .fit_folder import FitFolder, Record, State
 from .place import Place
-from .state.attributes import Attributes
+from .state.attributes import Attributes, offers_state
 from fastai_memsafe.checkpoints.state.learner_state import (
     device_of,
     load_record_state,
@@ -35,7 +35,9 @@ from fastai_memsafe.checkpoints.state.learner_state import (
 from .state.logs import Table, metric_digests
 from .state.plain import decode, encode
 from .state.randomness import Generators
-from .state.saved_files import SavedFiles
+from .state.saved_files import READ_FILES, SavedFiles
+from .state.structure import Structure
+from .state.variables import Variables
 from ..loading.adapters import adapt
 
 # %% ../../nbs/api/checkpoints/saver.ipynb #8f196056
@@ -63,6 +65,7 @@ class Saver:
         self.ranks = RankGroup(current_share() if together else WHOLE)
         self.folder = FitFolder(path)
         self.attributes = Attributes(learn)
+        self.structure = Structure(learn)
         self.generators = Generators()
         self.files = SavedFiles(Path(learn.path))
         self.table = Table([], [], [])
@@ -85,12 +88,23 @@ class Saver:
         self.is_whole = not lost
         for owner, name in lost:
             if not any(owner is observer for observer in self.observers):
+                label = name if isinstance(owner, Variables) else f"{type(owner).__name__}.{name}"
                 raise CannotSave(
-                    f"`{type(owner).__name__}.{name}` holds an object that is made during the fit, so a resumed fit "
+                    f"`{label}` holds an object that is made during the fit, so a resumed fit "
                     "could not get it back. Make it in `before_fit`, or give the callback `state_dict` and "
                     "`load_state_dict`"
                 )
         return changed
+
+    def _structure(self, is_final: bool) -> State:
+        "A callback with a `state_dict` has taken it upon itself to replace again what it has replaced."
+        in_control = any(offers_state(cb) and cb not in self.observers for cb in self.learn.cbs)
+        if (lost := self.structure.lost(is_final)) and not in_control:
+            raise CannotSave(
+                f"a callback has replaced {min(lost)}, which a resumed fit would not get back. Give that callback "
+                "`state_dict` and `load_state_dict` that replace it again, or make this two fits"
+            )
+        return {"replaced": sorted(self.structure.replaced()), "removed": self.structure.removed()}
 
     def take(
         self,
@@ -106,6 +120,7 @@ class Saver:
             end = {"generators": self.generators.get(device_of(learn)), "orders": orders}
             part = {"place": encode(vars(place) if place else end), "record": record_state(learn)}
             try:
+                part |= self._structure(is_final=place is None)
                 part["attributes"] = self.changed_attributes() if attributes is None else attributes
             except CannotSave as error:
                 return {"problem": str(error)}
@@ -135,6 +150,10 @@ class Saver:
     def _write(self, state: State, progress: str) -> None:
         "After a kill between any two steps, the record claims no less training than there is, and no early end."
         own_folder = self.folder.own_folder(self.record)
+        parts = self.record.identity.parts
+        if READ_FILES in parts and (read := self.files.read_files(parts[READ_FILES])) != parts[READ_FILES]:
+            parts[READ_FILES] = read
+            self.folder.write_record(self.record)
         if progress == "some":
             self._set_progress(progress)
         self.folder.write(self.record, state | {"files": self.files.copy_to(own_folder)})
@@ -165,6 +184,7 @@ class Saver:
         load_shared_state(learn, state)
         load_record_state(learn, mine["record"])
         self.attributes.restore(mine["attributes"], device_of(learn), from_cpu=state["device"] == "cpu")
+        self.structure.remove(mine["removed"])
         if hasattr(learn, "recorder"):
             self.table.fit_to(learn)
         self.generators.set(self.place_in(state)["generators"], device_of(learn))

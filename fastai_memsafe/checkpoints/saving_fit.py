@@ -17,6 +17,7 @@ from ..base.generators import generators_restored
 from ..base.internals import Body, Stage, validate
 from ..base.learners import outside_a_fit
 from .finding.fit_identity import Description, weight_digests
+from .finding.observers import own_methods
 from .finding.search import Found, Search, joined_ranks, parts_of_rank
 from .fit_folder import Record, State, make_room
 from .place import ItemOrder, Place, open_epoch
@@ -25,7 +26,7 @@ from .signals import HeldSignals
 from .state.learner_state import device_of
 from .state.logs import MeasureMetrics, cut_logs, drop_repeats, log_sizes
 from .state.randomness import Generators
-from .state.saved_files import saves_reported
+from .state.saved_files import opens_reported, saves_reported
 from .timer import Interval, Timer
 from .tracking import Tracker, unwrapped_on_error
 from ..loading.adapters import adapt
@@ -144,6 +145,7 @@ class SavingFit(_FoundFit):
                     self.signals,
                     unwrapped_on_error(self.learn),
                     saves_reported(self.note_saved_file, self.learn.model),
+                    opens_reported(self._note_opened, self._methods()),
                 ):
                     self.run_fit(fit, body)
             except BaseException:
@@ -206,6 +208,17 @@ class SavingFit(_FoundFit):
         if self.saver.table.new_metrics and self.saver.table.rows and self.saver.ranks.share.world == 1:
             self._measure_new_metrics(state)
         return True
+
+    def _methods(self) -> list:
+        return [method for cb in self.learn.cbs for method in own_methods(cb)]
+
+    def _note_opened(self, file: Path, mode: str) -> None:
+        if mode[0] in "wx":
+            self.note_saved_file(file)
+        elif mode[0] == "a" or "+" in mode:
+            self.saver.files.note_written(file)
+        elif not all(cb in self.saver.observers or not own_methods(cb) for cb in self.learn.cbs):
+            self.saver.files.note_read(file)
 
     def _measure_new_metrics(self, state: State) -> None:
         measure = MeasureMetrics([self.learn.metrics[number] for number in self.saver.table.new_metrics])

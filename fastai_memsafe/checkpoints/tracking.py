@@ -75,8 +75,9 @@ class Tracker:
         "The fit has finished, and `after_fit` is to come."
 
     def note_saved_file(self, file: Path) -> None:
-        "What `before_fit` and `after_fit` save, they save again in a second run. What is saved at rest is ours."
-        if self._is_training and not self.at_rest and not file.name.startswith(".fit-"):
+        "What `before_fit` and `after_fit` save, they save again in a second run."
+        self.saver.files.note_written(file)
+        if self._is_training and not file.name.startswith(".") and file.stem != "memory_guard":  # which are ours
             self.saver.files.note(file)
 
     def save(self) -> OSError | CannotSave | None:
@@ -107,6 +108,7 @@ class Tracker:
 
     def _fit_body(self, body: Body) -> None:
         self.saver.attributes.note_set_up()
+        self.saver.structure.note_set_up()
         if self._resume_from:
             self.saver.restore(self._resume_from)
             if hasattr(self.learn, "recorder"):
@@ -156,6 +158,7 @@ class Tracker:
         if self._is_done(self.learn.epoch):
             return
         self._n_passes = 0
+        self.saver.structure.note_epoch()
         recorder = vars(self.learn).get("recorder")
         n_rows = len(recorder.values) if recorder else 0
         try:
@@ -174,6 +177,7 @@ class Tracker:
 
     def _pass_body(self, body: Body, training: bool) -> None:
         self._pass, self._device = coming_pass(self.learn), device_of(self.learn)
+        self.saver.structure.note_pass()
         self.place = self._resumed_place(self._pass) or self._new_place(self._pass, training)
         self._first_batch = self.place.done
         self._attributes = None
@@ -206,11 +210,12 @@ class Tracker:
         place = Place(**self.saver.place_in(state))
         if (place.epoch, place.number) != (self.learn.epoch, self._n_passes):  # a callback has cancelled that pass
             return None
-        if place.training and place.n_batches != len(current.dl):
+        lacking = set(state["ranks"][self.saver.ranks.share.rank]["replaced"]) - self.saver.structure.replaced()
+        if lacking or (place.training and place.n_batches != len(current.dl)):
             raise ValueError(
-                f"Cannot carry on from {place}: that epoch had {place.n_batches:,} batches, and now has "
-                f"{len(current.dl):,}. If a callback changes the loader, give it `state_dict` and `load_state_dict` "
-                f"that change it again. Or delete {self.saver.folder.path / self.saver.record.file} to start afresh."
+                f"Cannot carry on from {place}: a callback had replaced {min(lacking, default='a loader')}, and has "
+                "not done so again. Give it `state_dict` and `load_state_dict` that do. "
+                f"Or delete {self.saver.folder.path / self.saver.record.file} to start afresh."
             )
         self.saver.restore(state)
         self.saver.restore_orders(state, [*self.learn.dls.loaders, current.dl])

@@ -221,6 +221,7 @@ def upgraded_state(state: State, learn: Learner) -> State:
         callbacks = record.pop("callbacks")
         record["recorder"] = callbacks.pop("Recorder 0", {})
         record["metrics"] = {one.name: saved for one, saved in zip(learn.metrics, record["metrics"], strict=False)}
+        part["replaced"], part["removed"] = [], []
         part["attributes"] = {
             **callbacks,
             **{f"layer {name}": hidden for name, hidden in carried["hidden"].items()},

@@ -1,10 +1,12 @@
 """A fit that is run again gives what a fresh run would give, and repeats nothing that it need not."""
 
+import os
 import random
 import shutil
 import signal
 import time
 import uuid
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -207,6 +209,33 @@ def test_a_file_that_a_transform_opens_is_replayed(tmp_path):
     for content in "112":
         (tmp_path / "shift.txt").write_text(content)
         toy(tmp_path, Checkpoints(), at := At(), after_item=shift).fit(1)
+        counts.append(at.counts[True])
+    assert counts == [6, 0, 6]
+
+
+def test_the_files_and_the_environment_that_a_callback_reads_count(tmp_path, monkeypatch):
+    def sets_the_rate(self):
+        self.opt.set_hyper("lr", float((self.path / "rate.txt").read_text()) * float(os.environ["SCALE"]))
+
+    counts = []
+    for rate, scale in ["11", "11", "21", "22"]:
+        (tmp_path / "rate.txt").write_text(f"0.0{rate}")
+        monkeypatch.setenv("SCALE", scale)
+        toy(tmp_path, Checkpoints(), at := At(), fa.Callback(before_epoch=sets_the_rate)).fit(1)
+        counts.append(at.counts[True])
+    assert counts == [6, 0, 6, 6]
+
+
+def scaled(args, gradient):
+    return args.scale * gradient
+
+
+def test_gradient_hooks_count_and_options_that_no_code_reads_do_not(tmp_path):
+    counts = []
+    for scale, out in [(1, "a"), (1, "b"), (2, "b")]:
+        learn = toy(tmp_path, Checkpoints(), at := At())
+        learn.model[0].weight.register_hook(fa.partial(scaled, Namespace(scale=scale, output_folder=out)))
+        learn.fit(1)
         counts.append(at.counts[True])
     assert counts == [6, 0, 6]
 

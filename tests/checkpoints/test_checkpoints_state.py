@@ -241,3 +241,74 @@ def test_an_error_under_mixed_precision_leaves_autocast(tmp_path):
     with pytest.raises(ZeroDivisionError):
         learn.fit(1)
     assert not torch.is_autocast_enabled("cpu")
+
+
+class CFG:
+    best = 9.0
+
+
+STEP = 0
+
+
+def test_a_callbacks_globals_and_files_come_back_fit_by_fit(tmp_path):
+    def script(path, at, first_seed=0):
+        global STEP
+        path.mkdir(exist_ok=True)
+        new_process()
+        history, found = [], []
+
+        class Keeps(fa.Callback):
+            order = 60
+
+            def after_step(self):
+                global STEP
+                STEP += 1
+                self.opt.set_hyper("lr", STEP / 1000)
+
+            def after_epoch(self):
+                average.update_parameters(self.model)
+                history.append(loss := self.recorder.values[-1][1])
+                CFG.best = min(CFG.best, loss)
+                np.save(self.path / "losses.npy", loss)
+
+        for seed in (first_seed, 1):
+            STEP, CFG.best, learn = 0, 9.0, toy(path, Checkpoints(), at, seed=seed)
+            average = AveragedModel(learn.model)
+            learn.fit(3, cbs=Keeps())
+            found += [outcome(learn), as_lists(average.state_dict()), STEP, CFG.best, np.load(path / "losses.npy")]
+        return found, history
+
+    expected = script(tmp_path / "whole", At())
+    interrupted(script, tmp_path, ctrl_c(27))
+    assert script(tmp_path, at := At()) == expected and at.counts[True] == 9
+    assert script(tmp_path, at := At(), first_seed=2) == script(tmp_path / "other", At(), first_seed=2)
+    assert at.counts[True] == 18
+
+
+def other_loss(self):
+    if self.epoch == 1:
+        self.learn.loss_func = fa.CrossEntropyLossFlat(label_smoothing=0.5)
+
+
+def no_more_clipping(self):
+    if self.epoch == 1:
+        self.learn.remove_cb(fa.GradientClip)
+
+
+def other_settings(self):
+    if self.epoch == 1:
+        self.gradient_clip.max_norm, self.loss_func.func.weight = 1.0, torch.arange(4.0)
+
+
+@pytest.mark.parametrize(("change", "left"), [(other_loss, 6), (no_more_clipping, 3), (other_settings, 3)])
+def test_what_a_callback_changed_in_an_earlier_epoch_still_holds(tmp_path, change, left):
+    def script(path, at):
+        new_process()
+        learn = toy(path, Checkpoints(every=1), at, fa.GradientClip(0.01), fa.Callback(before_epoch=change))
+        learn.fit(3)
+        return outcome(learn), learn.validate()
+
+    expected = script(tmp_path / "whole", At())
+    interrupted(script, tmp_path, ctrl_c(15))
+    assert script(tmp_path, at := At()) == expected and at.counts[True] == left
+    assert script(tmp_path, At()) == expected

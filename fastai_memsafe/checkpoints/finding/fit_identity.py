@@ -25,6 +25,7 @@ from fastcore.basics import init_args
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ...base.internals import gradient_hooks
 from ...base.nests import leaves
 from .loaded_data import LoadedData
 from .observers import collects, is_fastais, is_observer, shared_objects
@@ -70,6 +71,10 @@ def weight_digests(learn: Learner) -> dict[str, str]:
     has_learnt = gradients or any(isinstance(leaf, Tensor) for leaf in leaves(state))
     learnt = digest([state, gradients]) if has_learnt else ""
     return {name: digest(t) for name, t in weights.items()} | {OPTIMIZER_STATE: learnt}
+
+
+def _gradient_hooks(weights: dict[str, Tensor]) -> dict[str, list]:
+    return {name: hooks for name, t in weights.items() if (hooks := gradient_hooks(t))}
 
 
 def _starting_weights(learn: Learner, digests: dict[str, str], origins: dict[str, str]) -> Weights:
@@ -193,21 +198,22 @@ class Description:
         "The parts that take no look at the items."
         learn, weights = self.learn, weights_of(self.learn)
         apart = [learn, learn.dls, learn.opt, *weights.values()]
-        hasher, loading = Hasher(apart, portable=True), self._loading()
+        hasher, loading = Hasher(apart, portable=True, reads_options=True), self._loading()
         schedules = _schedules(learn)
         trained = [name for name, t in weights.items() if t.requires_grad]
         parts: dict[str, Evidence] = {
             "the number of epochs": Described(str(learn.n_epoch)),
             "the schedule": Described(_rate(schedules, self.hypers), hasher.digest(schedules)),
             "the optimizer": _optimizer(learn, self.hypers, hasher),
-            "the model": Described(type(self.model).__name__, hasher.digest([self.model, type(learn)])),
+            "the model": Described(type(self.model).__name__, hasher.digest([self.model, _gradient_hooks(weights)])),
+            "the learner's code": Described(digest=hasher.digest(type(learn))),
             "the frozen layers": Described(digest=digest(trained)),
             "the precision": Described(", ".join(sorted({str(p.dtype)[6:] for p in self.model.parameters()}))),
             "the loss": Described(_name(learn.loss_func), hasher.digest(learn.loss_func)),
             **loading,
         }
         self.objects += hasher.met
-        return parts | {"the set of callbacks": self._callbacks([*apart, self.model, *self.loaders])}
+        return parts | self._callbacks([*apart, self.model, *self.loaders])
 
     def replayed(self) -> dict[str, Evidence]:
         "The parts that come from doing a little of the fit's work. Call `settings` first."
@@ -229,7 +235,7 @@ class Description:
     def _loading(self) -> dict[str, Evidence]:
         adapters = [adapt(dl) for dl in self.loaders]
         columns = [held for one in adapters for held in one.items.collections()]
-        hasher = Hasher([self.learn, self.learn.dls, *columns], portable=True)
+        hasher = Hasher([self.learn, self.learn.dls, *columns], portable=True, reads_options=True)
         code = [None if one.is_ours and one.dl.identity is not None else one.items.code for one in adapters]
         steps = [[vars_of(dl).get(name) for dl in self.loaders] for name in _STEPS]
         parts: dict[str, Evidence] = {"the dataset's code": Described(digest=hasher.digest(code))}
@@ -242,13 +248,18 @@ class Description:
         loaders = batching.digest(list(map(_loader_settings, self.loaders)))
         return parts | {"the batching": Described(_batch_size(self.loaders[0]), loaders)}
 
-    def _callbacks(self, apart: list) -> Described:
+    def _callbacks(self, apart: list) -> dict[str, Evidence]:
         shared = shared_objects(self.objects)
         cbs = [cb for cb in self.learn.cbs.sorted("order") if type(cb) not in (ParamScheduler, TrainEvalCallback)]
         self.observers = [cb for cb in cbs if is_observer(cb, shared)]
         acting = [cb for cb in cbs if cb not in self.observers]
         labels = self.copies_of_weights if not all(is_fastais(type(cb)) for cb in acting) else {}
-        hasher = Hasher([*apart, *self.learn.cbs], labels=labels)
-        settings = hasher.digest([[_callback_settings(cb), _metrics_acted_on(cb, self.learn)] for cb in acting])
+        hasher = Hasher([*apart, *self.learn.cbs], labels=labels, reads_options=True)
+        names = [type(cb).__name__ for cb in acting]
+        parts: dict[str, Evidence] = {"the set of callbacks": Described(", ".join(names))}
+        for name in dict.fromkeys(names):
+            own = [cb for cb in acting if type(cb).__name__ == name]
+            settings = [[_callback_settings(cb), _metrics_acted_on(cb, self.learn)] for cb in own]
+            parts[f"the callback `{name}`"] = Described(digest=hasher.digest(settings))
         self.objects += hasher.met
-        return Described(", ".join(type(cb).__name__ for cb in acting), settings)
+        return parts

@@ -29,6 +29,7 @@ from .loaded_data import FILES, SETS, Split
 from .observers import is_fastais
 from .process_history import Interruption, Use, loop_counters, process_history
 from ..fit_folder import FitFolder, Record
+from ..state.saved_files import READ_FILES, ReadFiles
 from ...identity.bytecode import vars_of
 from ...identity.evidence import Described, Difference, Evidence, Identity
 from ...identity.hashing import digest
@@ -88,6 +89,7 @@ class Search:
                 **parts,
                 _CALLBACKS_PAST: Described(digest=digest(list(filter(None, past)))),
                 WEIGHTS: self.weights,
+                READ_FILES: ReadFiles({}),
                 **description.replayed(),
             }
         )
@@ -124,7 +126,7 @@ class Search:
         "The fit has raised, and left the learner somewhere on its way."
         fits = self.history.note_stop(self.learn)
         left = Description(self.learn)
-        settings = {name: (part, self.identity.parts[name]) for name, part in left.settings().items()}
+        settings = {name: (part, self.identity.parts.get(name, part)) for name, part in left.settings().items()}
         self.history.of(self.learn).interruption = Interruption(self.history.run(), fits, left.digests, settings)
 
     def _remembering_callbacks(self) -> list:
@@ -146,7 +148,8 @@ class Search:
         cleared = {OPTIMIZER_STATE: ""}  # as by the `freeze` with which `fine_tune` begins
         if stop is None or self.is_finder or stop.weights | cleared != self.description.digests | cleared:
             return None
-        as_begun = {name: begun for name, (left, begun) in stop.settings.items() if self.identity.parts[name] == left}
+        now = self.identity.parts
+        as_begun = {name: begun for name, (left, begun) in stop.settings.items() if now.get(name) == left}
         by_id = {record.id: record for record in records}
         is_same_cell = stop.run.cell and stop.run.cell == self.history.run().cell  # which begins with its first fit
         for record in filter(None, map(by_id.get, stop.fits if is_same_cell else reversed(stop.fits))):
@@ -189,8 +192,8 @@ class Search:
     def _adopt(self, record: Record) -> Found:
         "From now on the fit is known by this run's evidence, which has the files' present dates."
         news = record.lacks and f"{self.folder.path} {record.lacks}"
-        first_weights = record.identity.parts.get(WEIGHTS, self.weights)
-        record.identity, record.lacks = Identity(self.identity.parts | {WEIGHTS: first_weights}), ""
+        kept = {name: part for name, part in record.identity.parts.items() if name in (WEIGHTS, READ_FILES)}
+        record.identity, record.lacks = Identity(self.identity.parts | kept), ""
         has_checkpoint = self.folder.check(record)
         if record.progress == "all" and not has_checkpoint:
             news = f"{self.folder.path / record.file} is no longer there, so that fit is trained again."

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from fastcore.basics import fastuple
 from fastcore.foundation import L
 from torch import Tensor, nn
 
@@ -131,7 +132,9 @@ class Decoder:
                 return self._dict([(self.decode(key), part) for key, part in entries], old, make)
         kind, parts, *options = plain
         values = self.decode(parts, list(old) if isinstance(old, tuple | L | deque) else None)
-        return type(old)(*values) if hasattr(old, "_fields") else _SEQUENCES[kind](values, *options)
+        if hasattr(old, "_fields"):
+            return type(old)(*values)
+        return fastuple(values) if isinstance(old, fastuple) else _SEQUENCES[kind](values, *options)
 
     def _tensor(self, t: Tensor, device: torch.device, old: Any) -> Tensor:
         if isinstance(old, nn.Parameter) and old.shape == t.shape:  # an optimizer may hold it
