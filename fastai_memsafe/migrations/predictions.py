@@ -29,7 +29,7 @@ from ..preds.dropped import ItemError
 from ..preds.naming import namer_of
 from ..preds.outputs.journal import Ledger, Status, journals_in
 from ..preds.outputs.own_files import OwnFile
-from ..preds.outputs.published import ERRORS, save_ledger
+from ..preds.outputs.published import ERRORS, replace_ledger
 from ..preds.outputs.row_files import RowFiles
 from ..preds.outputs.rows import NAMES, Rows, names_as_rows
 from ..preds.outputs.scratch import Record, Spool
@@ -195,13 +195,8 @@ def _upgrade_result(output: Any, manifest: dict[str, Any], description: dict[str
     ledger.status[[error.idx for error in errors]] = Status.FAILED
     ledger.stamps, ledger.errors = output.stamps, {error.idx: error for error in errors}
     ledger.samples, ledger.classes = samples, manifest.get("classes")
-    folder.clear_work()
-    names, fields = save_ledger(ledger, folder.work)
-    fields["stamps"] += [file for file in manifest["stamps"] if file[0] not in names]
-    fields = manifest | fields | {"n_rows": manifest["n_rows"], "job": description}
-    for key in "format", "version", "files", "identity", "published":
-        del fields[key]
-    folder.publish(names, kept=manifest["files"], **fields)
+    del manifest["identity"], manifest["published"]
+    replace_ledger(ledger, folder, manifest | {"job": description})
 
 
 def upgrade_output(output: Any, description: dict[str, Any]) -> None:

@@ -342,3 +342,18 @@ def test_other_classes_are_refused_and_the_rows_are_kept(kind, finished, tmp_pat
     learn.dls.vocab.items = names
     result = learn.get_preds_streamed(reducer=OUTPUTS[kind](tmp_path, resume=True), cbs=seen)
     assert seen.numbers == ([] if finished else [2]) and len(result) == 11
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_an_edit_is_noticed_after_a_finished_result_was_resumed_on_a_copy(kind, tmp_path):
+    numbers = Numbers(tmp_path / "data", n=10)
+    numbers.edit(9, "oops")
+    numbers.predict(OUTPUTS[kind](tmp_path))
+    for position, path in enumerate(numbers.paths[:9]):
+        numbers.edit(position, path.read_text())
+    for edits, expected in ({}, []), ({}, []), ({7: "1"}, [3]):
+        for position, text in edits.items():
+            numbers.edit(position, text)
+        result = numbers.predict(OUTPUTS[kind](tmp_path, resume=True))
+        assert numbers.seen.numbers == expected and [error.idx for error in result.errors] == [9]
+        assert_same(preds_of(result), numbers.fresh())

@@ -31,6 +31,7 @@ class Start(NamedTuple):
     attempt: str  # Empty if the published result is returned as it is
     is_complete: bool  # Whether no item is left to predict
     has_same_code: bool
+    was_copied: bool  # Whether all the items' files have new dates
 
 # %% ../../../nbs/api/preds/outputs/earlier_rows.ipynb #90c52187
 class EarlierRows:
@@ -43,7 +44,7 @@ class EarlierRows:
         self.identity = identity_of(self.job.loop, self.plan, len(output.stamps) > 0, **settings)
         code = code_digest(self.job.loop, self.plan) if output.resume else None
         self.description = {"identity": self.identity.to_json(), "code": code}
-        self.has_same_code = True
+        self.has_same_code, self.was_copied = True, False
 
     def take_over(self) -> Start:
         output = self.output
@@ -51,7 +52,7 @@ class EarlierRows:
         if not (output.resume and (self._take_work() or self._take_result())):
             self._start_afresh(self.description)
         is_complete = not output.attempt or self._is_complete(output.ledger)
-        return Start(output.ledger, output.stamps, output.attempt, is_complete, self.has_same_code)
+        return Start(output.ledger, output.stamps, output.attempt, is_complete, self.has_same_code, self.was_copied)
 
     def _start_afresh(self, description: dict[str, Any]) -> None:
         self.output.check_place()
@@ -70,10 +71,10 @@ class EarlierRows:
         for entry in output.entries(*journals):
             is_lost = entry.note.get("status") == Status.PREDICTED and not output.is_intact(entry)
             ledger.add(entry._replace(note=entry.note | {"status": Status.MISSING}) if is_lost else entry)
-        was_copied = self._drop_stale(ledger)
+        self._drop_stale(ledger)
         output.ledger = ledger
         output.start_journal(earlier)
-        if was_copied:  # so that a later edit stands out again
+        if self.was_copied:  # so that a later edit stands out again
             output.log(ledger.where(Status.PREDICTED))
         output.tidy()
         return True
@@ -106,9 +107,9 @@ class EarlierRows:
             raise cannot_resume(self.output.path, cause + (f" ({'; '.join(details)})" if details else ""))
         self.has_same_code = earlier["code"] in (None, self.description["code"])
 
-    def _drop_stale(self, ledger: Ledger) -> bool:
-        "Mark as missing every item that has to be predicted again. Returns whether the items' files were copied."
-        was_copied = len(self.output.stamps) > 0 and self._drop_changed(ledger)
+    def _drop_stale(self, ledger: Ledger) -> None:
+        "Mark as missing every item that has to be predicted again."
+        self.was_copied = len(self.output.stamps) > 0 and self._drop_changed(ledger)
         if not self.job.loop.dropped.drops_skipped:
             ledger.status[ledger.status == Status.SKIPPED] = Status.MISSING
         for position in ledger.where(Status.FAILED).tolist():
@@ -117,9 +118,9 @@ class EarlierRows:
             self.job.ranks.check_in()
         if self.job.stateful and not self._is_complete(ledger):  # each batch builds on the one before
             ledger.status[:] = Status.MISSING
-        return was_copied
 
     def _drop_changed(self, ledger: Ledger) -> bool:
+        "Mark as missing the items whose files have changed. Returns whether the files were copied."
         known = np.flatnonzero(ledger.status[: len(ledger.stamps)])
         now, has_row = self.output.stamps[known], ledger.status[known] == Status.PREDICTED
         differs = now != ledger.stamps[known]

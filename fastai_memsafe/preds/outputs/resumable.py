@@ -26,7 +26,7 @@ from ..dropped import ItemError, check_failures
 from ..job import Job, RowReducer
 from .earlier_rows import EarlierRows, Start
 from .journal import JournalEntry, Ledger, Status, entries_in, journals_in
-from .published import save_ledger
+from .published import replace_ledger, save_ledger
 from .samples import BatchReplay, first_middle_last, is_sampled, take_sample
 from .scratch import Spool, grown
 
@@ -104,7 +104,7 @@ class Resumable(Output):
         start: Start = job.ranks.lead(self._open)
         self.ledger, self.stamps, self.attempt = start.ledger, start.stamps, start.attempt
         self._done = self.ledger.status != Status.MISSING if self.ledger.status.any() else None
-        self._is_complete = start.is_complete
+        self._is_complete, self._was_copied = start.is_complete, start.was_copied
         job.replays.append(self._replay(start.has_same_code))
         job.plan.keep_marks(self.ledger.marks)
         job.ranks.run(self._join)
@@ -135,6 +135,8 @@ class Resumable(Output):
             is_shared = self.job.ranks.share.world > 1  # or else publishing syncs all that it needs
             self.job.ranks.run(partial(self.end_journal, durably=is_shared))
             self.job.ranks.lead(self._finish)
+        elif self._was_copied:
+            self.job.ranks.lead(self._record_dates)
         result = self.load()
         self.job.errors = result.errors
         self.job.ranks.run(lambda: None)  # rank 0 holds the lock until every rank has opened this very result
@@ -236,6 +238,11 @@ class Resumable(Output):
         check_failures(ledger.failures(), int(np.count_nonzero(keep)))
         names, fields = save_ledger(ledger, work)
         self.publish(keep, names, fields | {"job": next(self.entries(work / f"{self.attempt}-{0:06}")).note["job"]})
+
+    def _record_dates(self) -> None:
+        "The replay has accepted a copy of the items. With the copy's dates, a later edit stands out again."
+        self.ledger.stamps = self.stamps
+        replace_ledger(self.ledger, self.folder, self.folder.manifest() or {})
 
     def check_none_lost(self, n_lost: int) -> None:
         if n_lost > 0:
