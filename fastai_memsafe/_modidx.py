@@ -4583,6 +4583,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'fastai_memsafe/sources/json_rows.py'),
                                                   'fastai_memsafe.sources.json_rows._Values.value': ( 'api/sources/json_rows.html#_values.value',
                                                                                                       'fastai_memsafe/sources/json_rows.py'),
+                                                  'fastai_memsafe.sources.json_rows._is_column': ( 'api/sources/json_rows.html#_is_column',
+                                                                                                   'fastai_memsafe/sources/json_rows.py'),
                                                   'fastai_memsafe.sources.json_rows._keys': ( 'api/sources/json_rows.html#_keys',
                                                                                               'fastai_memsafe/sources/json_rows.py'),
                                                   'fastai_memsafe.sources.json_rows._line_objects': ( 'api/sources/json_rows.html#_line_objects',

@@ -43,6 +43,10 @@ _NO_QUOTES = Message(
     "quotes are plain text in this file, pass ", Option("quoting", code="csv.QUOTE_NONE", flag="--no-quotes")
 )
 _REMEDY = Message("Check ", Option("delimiter"), " and ", Option("header", flag="--no-header"), "; if ", _NO_QUOTES)
+_BACKSLASHES = (
+    "It has a backslash before a quote, as Spark writes them, and that is not read here. Save the file with its quotes "
+    "doubled or as Parquet, or read it with pd.read_csv(file, escapechar='\\\\') and use `from_df`"
+)
 
 
 class _TooLong(Exception):
@@ -111,7 +115,8 @@ class Records:
 
     def reject(self, problem: str, remedy: str = _REMEDY) -> None:
         "Report the current record, and read all but its first line again."
-        self.reader.report(f"{self.name}, line {self.line}", problem, remedy)
+        is_escaped = remedy is _REMEDY and any('\\"' in line for line in self.taken)
+        self.reader.report(f"{self.name}, line {self.line}", problem, _BACKSLASHES if is_escaped else remedy)
         self.follows_broken |= self.multiline and (self.line <= self.broken_until or '"' in self.taken[0])
         self.broken_until = max(self.broken_until, self.last_line)
         self.waiting.extendleft(reversed(self.taken[1:]))

@@ -186,7 +186,8 @@ class TextReader:
     def report(self, where: str, problem: str, remedy: str) -> None:
         "Raise for a `problem`, or count it if we were told to skip."
         if self.errors != "skip":
-            raise BadRow(Message(f"{where}: {problem}. ", remedy, ". ", Option("errors", "skip"), " leaves it out."))
+            skip = Message("If few rows are like this one, ", Option("errors", "skip"), " leaves them out.")
+            raise BadRow(Message(f"{where}: {problem}. ", remedy, ". ", skip))
         self.n_skipped += 1
         if self.n_skipped <= self.max_warnings:
             warnings.warn(f"Skipped {where}: {problem}.", stacklevel=2)

@@ -95,6 +95,14 @@ def _is_total(row: list[str]) -> bool:
     return all(NUMBER.fullmatch(cell) for cell in list(filter(None, row))[1:])
 
 # %% ../../nbs/api/sources/delimited.ipynb #0a995bf5
+_CHOOSE = Message("name the columns with ", Option("text_col"), " and ", Option("label_col"))
+_ROW_NAMES = Message(
+    "If each row begins with its number, as R writes them, begin the header with a name for that column, and ",
+    _CHOOSE,
+    ". Otherwise put quotes around texts that hold the delimiter",
+)
+
+
 def _open(stream: Stream, columns: Columns, reader: TextReader, options: CsvOptions) -> tuple[Records, int]:
     "The records of `stream`, and the number of its header."
     csv.field_size_limit(max(csv.field_size_limit(), reader.max_doc_size + 1))
@@ -117,7 +125,11 @@ def _whole_rows(records: Records, rows: Iterator[list[str]], n_fields: int, n_ne
             if records.reader.keeps_empty_rows:
                 yield records.line, row
         elif len(row) < n_needed or (len(row) > n_fields and not is_blank(row[n_fields:])):
-            records.reject(f"the row has {len(row)} fields instead of {n_fields}")
+            problem = f"the row has {len(row)} fields instead of {n_fields}"
+            if len(row) == n_fields + 1 and not quotes.last_row and row[0].isdecimal():
+                records.reject(problem, _ROW_NAMES)
+            else:
+                records.reject(problem)
         elif quotes.is_fragment(row):
             records.reject("the line belongs to a broken row above it")
         else:
@@ -184,6 +196,11 @@ def csv_rows(stream: Stream, columns: Columns, reader: TextReader, options: CsvO
         names = list(range(len(first)))
         cells = chain([first], cells)
     positions = columns.find(names, stream, nested=False)
+    if names[0] == "" and columns.text == [0] and (row := next(cells, None)) is not None:
+        if row and row[0].isdecimal():
+            problem = f"The first column of {stream} has no name and holds numbers, like the index that pandas writes. "
+            raise ValueError(Message(problem, f"Its other columns are {names[1:30]}: ", _CHOOSE, "."))
+        cells = chain([row], cells)
     n_needed = max(max(i for i, name in enumerate(names) if name != ""), *positions) + 1  # not a trailing delimiter's
     rows = _whole_rows(records, cells, len(names), n_needed, ask=options.multiline is None)
     if reader.keeps_empty_rows:

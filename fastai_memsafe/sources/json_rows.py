@@ -162,6 +162,10 @@ def _objects(stream: Stream, reader: TextReader, field: str | None) -> Objects:
     return _streamed_objects(stream, reader, ".item" if head.lstrip().startswith("[") else "")
 
 
+def _is_column(value: object) -> bool:
+    return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
+
+
 def _keys(row: dict, columns: Columns, where: str) -> list:
     try:
         columns.find(list(row), f"{where},")
@@ -169,6 +173,11 @@ def _keys(row: dict, columns: Columns, where: str) -> list:
         if any(isinstance(value, list) and value and isinstance(value[0], dict) for value in row.values()):
             raise MissingColumn(Message(error.args[0], " ", _FIELD_REMEDY)) from None
         raise
+    if columns.is_one_text and not columns.fields and all(map(_is_column, row.values())):
+        raise ValueError(
+            f"{where} holds whole columns, as `df.to_json()` writes them. Save it with orient='records', lines=True, "
+            "or read it with `pd.read_json` and use `from_df`."
+        )
     return columns.found
 
 

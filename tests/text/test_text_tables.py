@@ -198,3 +198,37 @@ def test_a_test_table_may_be_saved_as_txt(tmp_path, options):
     assert [x.tolist() for (x,) in dls.test_dl(file, **options).dataset] == [
         x.tolist() for (x,) in dls.test_dl(df).dataset
     ]
+
+
+SAVED = pd.DataFrame({"text": ['He said "hi", then', "fine", "dull", "long"], "label": ["pos", "neg"] * 2})
+PLAIN = {"valid_pct": 0, "bs": 2, "min_freq": 1, "n_workers": 0}
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"index": False, "doublequote": False, "escapechar": "\\"}, r"backslash.*escapechar='\\\\'"),
+        ({"index_label": False}, "begin the header with a name"),
+        ({}, "the index that pandas writes.*text_col="),
+    ],
+)
+def test_a_csv_file_from_pandas_is_refused_with_its_cause(tmp_path, options, message):
+    SAVED.to_csv(tmp_path / "a.csv", **options)
+    with pytest.raises(ValueError, match=message):
+        LazyTextDataLoaders.from_csv(tmp_path, "a.csv", **PLAIN)
+
+
+def test_the_remedies_for_a_column_of_row_numbers_work(tmp_path):
+    for content in (SAVED.to_csv(), "number," + SAVED.to_csv(index_label=False)):
+        assert rows(save(tmp_path, "a.csv", content)) == list(SAVED.itertuples(index=False, name=None))
+
+
+def test_json_in_columns_is_refused_with_its_cause(tmp_path):
+    SAVED.to_json(tmp_path / "a.json")
+    with pytest.raises(ValueError, match="whole columns.*orient='records'"):
+        LazyTextDataLoaders.from_files(tmp_path / "a.json", **PLAIN)
+
+
+def test_skipping_every_row_is_named():
+    with pytest.warns(UserWarning, match="Skipped"), pytest.raises(ValueError, match="every row was skipped"):
+        LazyTextDataLoaders.from_df(SAVED, valid_col="label", errors="skip", **PLAIN)

@@ -21,6 +21,7 @@ import numpy as np
 from fastai.text.core import UNK
 
 from ...base.arrays import blocks, npy_header
+from ...base.errors import Message, Option
 from ...base.files import check_space, link, sync, write_bytes, write_json
 from ...sources.locations import SourceFile
 from ...store.column_files import ColumnWriter, TailWriter
@@ -130,6 +131,9 @@ def publish_new(reading: SourcePass, work: Unfinished, same_texts: StoredTokens 
     with ColumnWriter(folder.work) as columns:
         index = IndexWriter(columns)
         totals = _collect_and_report(reading, work, index)
+        if not index.n_docs and totals.n_skipped:
+            problem = "The source holds no documents that can be read: every row was skipped. Leave out "
+            raise ValueError(Message(problem, Option("errors", "skip"), " to see the cause and its remedy."))
         if not index.n_docs:
             raise ValueError("The source holds no documents. Check that it is the right one, and is not used up.")
         index_files = index.finish()
