@@ -157,7 +157,11 @@ class ResultFolder:
         self.work.mkdir()
 
     def publish(
-        self, names: Iterable[str] | Mapping[str, str], kept: dict[str, int] | None = None, **fields: Any
+        self,
+        names: Iterable[str] | Mapping[str, str],
+        kept: dict[str, int] | None = None,
+        overwrite: bool = False,  # Whether to replace files of these names even if they are not ours
+        **fields: Any,
     ) -> None:
         """Make the work folder's files `names` the result, with `fields` in its manifest. Call it with the lock held.
 
@@ -166,7 +170,8 @@ class ResultFolder:
         """
         sources = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
         files = {name: (self.work / source).stat().st_size for name, source in sources.items()}
-        self.claim(files)
+        if not overwrite:
+            self.claim(files)
         if held := next((name for name in files if is_held(self.path / name)), None):
             raise PermissionError(
                 f"{self.path / held} is open, so the old {self.kind} stays. Close that file, or the program that has "

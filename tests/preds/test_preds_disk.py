@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from fastai.data.core import Datasets
+from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import DataLoader
 from preds_learners import (
     Batches,
@@ -215,13 +215,33 @@ def test_an_earlier_result_stays_until_the_new_one_is_complete(tmp_path):
     assert left == {"notes.txt", "manifest.json", "idxs.npy", "preds.npy", "targs.npy"}
 
 
-@pytest.mark.parametrize("name", ["preds.npy", "idxs.npy", "preds.values.npy", "manifest.json"])
-def test_files_that_are_not_ours_are_refused_before_the_pass(name, tmp_path):
+@pytest.mark.parametrize("name", ["preds.npy", "idxs.npy", "manifest.json"])
+def test_files_that_are_not_ours_are_refused_at_the_start(name, tmp_path):
     (tmp_path / name).write_text("mine")
     seen = Batches()
     with pytest.raises(FileExistsError, match=name):
         points().get_preds_streamed(reducer=ToDisk(tmp_path), cbs=seen)
-    assert (tmp_path / name).read_text() == "mine" and seen.numbers == []
+    assert (tmp_path / name).read_text() == "mine" and seen.numbers == ([0] if name == "preds.npy" else [])
+
+
+def test_an_added_file_is_in_the_way_only_if_its_name_is_needed(tmp_path):
+    learn, unlabelled = points(), TfmdDL([(torch.ones(4),)] * 5, bs=2, num_workers=0)
+    for name in "targs.npy", "preds.values.npy":
+        (tmp_path / name).write_text("mine")
+    for options in {}, {"resume": True}, {"overwrite": True}:
+        assert len(learn.get_preds_streamed(dl=unlabelled, reducer=ToDisk(tmp_path, **options))) == 5
+    with pytest.raises(FileExistsError, match=r"targs\.npy.*overwrite=True"):
+        learn.get_preds_streamed(reducer=ToDisk(tmp_path))
+    assert (tmp_path / "targs.npy").read_text() == "mine"
+    saved = learn.get_preds_streamed(reducer=ToDisk(tmp_path, overwrite=True))
+    assert_same((saved.preds, saved.targs), learn.get_preds())
+    assert (tmp_path / "preds.values.npy").read_text() == "mine"
+
+
+def test_overwrite_never_replaces_a_folder(tmp_path):
+    (tmp_path / "preds.npy").mkdir()
+    with pytest.raises(FileExistsError, match="a folder has its name"):
+        points().get_preds_streamed(reducer=ToDisk(tmp_path, overwrite=True))
 
 
 def test_a_truncated_or_missing_result_does_not_load(tmp_path):

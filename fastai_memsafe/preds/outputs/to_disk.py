@@ -27,7 +27,7 @@ from ..batch import PredBatch
 from .dtypes import Narrower
 from .finish import Finisher
 from .journal import JournalEntry, Ledger, Status
-from .load import RAGGED_PARTS, SavedPreds, read_rows, result_folder
+from .load import SavedPreds, read_rows, result_folder
 from .own_files import OwnFile, file_checksum, not_ours
 from .resumable import Resumable
 from .row_files import RowFiles
@@ -71,7 +71,7 @@ class ToDisk(Resumable):
         dtype: Any = None,  # A narrower type for the fields of its kind, float or integer; or a dict by field
         resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
         *,
-        overwrite: bool = False,  # Whether to replace an earlier result even if its files have been edited
+        overwrite: bool = False,  # Whether to replace files that were edited, or added under a name that it needs
     ) -> None:
         fields = [fields] if isinstance(fields, str) else list(fields)
         if not fields or not set(fields) <= set(_FIELDS):
@@ -90,14 +90,14 @@ class ToDisk(Resumable):
         self._files = self.job.cleanup.enter_context(ExitStack())  # So that they are closed after the last sync
 
     def check_place(self) -> None:
-        self._claim(self.fields)
+        self._claim(["idxs.npy"])  # the other names depend on what the batches hold
         self._check_unedited()
 
     def write(self, batch: PredBatch) -> None:
         rows = self._rows_of(batch)
         rows = rows._replace(arrays=self.narrow(rows.arrays)).joined(names_as_rows(rows.idxs, batch.names))
         if not self._has_checked:
-            self._check_folder(batch, rows.arrays)
+            self._check_folder(batch, rows)
         self.store(rows)
 
     def store(self, rows: Rows) -> None:
@@ -134,9 +134,10 @@ class ToDisk(Resumable):
             fields["renamed"] = renamed
         files = {renamed.get(name, name): path for name, path in finisher.files.items()}
         fields["stamps"] += _sync_and_stamp(files, self.job.ranks.check_in)
+        self._claim([*files, *names])
         self._check_unedited()
         sources = {name: path.relative_to(self.folder.work).as_posix() for name, path in files.items()}
-        self.folder.publish(sources | {name: name for name in names}, **fields)
+        self.folder.publish(sources | {name: name for name in names}, overwrite=self.overwrite, **fields)
 
     def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
         if not all(OwnFile(*file).is_at(self.path / file[0]) for file in manifest["stamps"]):
@@ -168,19 +169,23 @@ class ToDisk(Resumable):
             )
         return renamed
 
-    def _check_folder(self, batch: PredBatch, arrays: dict[str, np.ndarray]) -> None:
+    def _check_folder(self, batch: PredBatch, rows: Rows) -> None:
         "Fail now if the result would fail at the end."
-        self._claim(arrays)
+        self._claim(f"{column}.npy" for column in rows.arrays if column not in rows.shapes)
         needs_copy = self.job.loop.dropped.leaves_gaps or self.job.ranks.share.world > 1
-        needed = expected_bytes(self.job.plan, batch, arrays.values()) * (2 if needs_copy else 1)
+        needed = expected_bytes(self.job.plan, batch, rows.arrays.values()) * (2 if needs_copy else 1)
         sizes = [file.stat() for file in self.folder.work.glob("rows/*.rows")]
         written = sum(size.st_blocks * 512 if hasattr(size, "st_blocks") else size.st_size for size in sizes)
         check_space(self.path, needed - written, _NO_ROOM)
         self._has_checked = True
 
-    def _claim(self, columns: Iterable[str]) -> None:
-        endings = ["npy", *(f"{part}.npy" for part in RAGGED_PARTS)]
-        self.folder.claim(["idxs.npy", *(f"{column}.{ending}" for column in columns for ending in endings)])
+    def _claim(self, names: Iterable[str]) -> None:
+        "Raise if the user has added something under one of the `names` that the result needs."
+        for path in (self.path / name for name in sorted(self.folder.foreign_files().intersection(names))):
+            if path.is_dir():
+                raise FileExistsError(f"{path} cannot be written, as a folder has its name. Move that away.")
+            if not self.overwrite:
+                raise not_ours(path)
 
     def _check_unedited(self) -> None:
         manifest = None if self.overwrite else self.folder.manifest()
