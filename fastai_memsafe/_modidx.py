@@ -3185,6 +3185,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'fastai_memsafe/preds/job_identity.py'),
                                                    'fastai_memsafe.preds.job_identity.items_digest': ( 'api/preds/job_identity.html#items_digest',
                                                                                                        'fastai_memsafe/preds/job_identity.py'),
+                                                   'fastai_memsafe.preds.job_identity.names_digest': ( 'api/preds/job_identity.html#names_digest',
+                                                                                                       'fastai_memsafe/preds/job_identity.py'),
                                                    'fastai_memsafe.preds.job_identity.weights_digest': ( 'api/preds/job_identity.html#weights_digest',
                                                                                                          'fastai_memsafe/preds/job_identity.py')},
             'fastai_memsafe.preds.learner_step': { 'fastai_memsafe.preds.learner_step.Step': ( 'api/preds/learner_step.html#step',

@@ -18,7 +18,7 @@ import torch
 from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader
-from preds_learners import Batches, assert_same, points, points_dl, throw, vision
+from preds_learners import Batches, assert_same, points, points_dl, tabular, throw, vision
 from test_preds_disk import die, interrupt, killed
 from test_preds_outputs import as_files, preds_of, read
 
@@ -357,3 +357,19 @@ def test_an_edit_is_noticed_after_a_finished_result_was_resumed_on_a_copy(kind, 
         result = numbers.predict(OUTPUTS[kind](tmp_path, resume=True))
         assert numbers.seen.numbers == expected and [error.idx for error in result.errors] == [9]
         assert_same(preds_of(result), numbers.fresh())
+
+
+@pytest.mark.parametrize("position", [0, 10])  # in a batch that is replayed, and in one that is not
+def test_another_index_of_a_frame_is_named_as_the_cause(position, tmp_path):
+    learn, frame = tabular(), pd.DataFrame({"user": 1, "rating": np.linspace(0, 1, 15)})
+
+    def predict(frame, resume=True):
+        reducer = ToTable(tmp_path / "out.csv", resume=resume)
+        return pd.read_csv(learn.get_preds_streamed(dl=learn.dls.test_dl(frame), reducer=reducer)).item.tolist()
+
+    assert predict(frame) == list(range(15))
+    renamed = frame.rename(index={position: 99})
+    with pytest.raises(ValueError, match=r": the rows' names \(such as a frame's index\) differ"):
+        predict(renamed)
+    assert predict(frame.copy()) == list(range(15))
+    assert predict(renamed, resume=False) == renamed.index.tolist()

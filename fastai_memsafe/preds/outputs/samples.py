@@ -59,7 +59,7 @@ def replay_failed(path: Path) -> ValueError:
     return cannot_resume(
         path,
         "a finished batch was predicted again, and its results differ from those it had. The model's code, the "
-        "loss, a callback or the loading of the items has changed",
+        "loss, a callback, the loading of the items or their names (such as a frame's index) have changed",
     )
 
 
