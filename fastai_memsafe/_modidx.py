@@ -444,6 +444,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                'fastai_memsafe/checkpoints/finding/observers.py'),
                                                               'fastai_memsafe.checkpoints.finding.observers._changes_only_its_own': ( 'api/checkpoints/finding/observers.html#_changes_only_its_own',
                                                                                                                                       'fastai_memsafe/checkpoints/finding/observers.py'),
+                                                              'fastai_memsafe.checkpoints.finding.observers._is_our_observer': ( 'api/checkpoints/finding/observers.html#_is_our_observer',
+                                                                                                                                 'fastai_memsafe/checkpoints/finding/observers.py'),
                                                               'fastai_memsafe.checkpoints.finding.observers._literal_variables': ( 'api/checkpoints/finding/observers.html#_literal_variables',
                                                                                                                                    'fastai_memsafe/checkpoints/finding/observers.py'),
                                                               'fastai_memsafe.checkpoints.finding.observers._longest_paths': ( 'api/checkpoints/finding/observers.html#_longest_paths',

@@ -71,6 +71,11 @@ def test_settings_count_and_use_does_not(make):
     assert digest(used) == digest(make(1.0)) != digest(make(2.0))
 
 
+def test_a_metric_is_the_same_after_it_has_counted():
+    (used := fa.Perplexity()).reset()
+    assert digest(used) == digest(fa.Perplexity())
+
+
 def test_any_row_of_a_memory_map_counts(tmp_path):
     array = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(1000, 3))
     before = digest(array), items_of(array).scan().hashes

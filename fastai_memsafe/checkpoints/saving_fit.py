@@ -221,7 +221,8 @@ class SavingFit(_FoundFit):
             self.saver.files.note_read(file)
 
     def _measure_new_metrics(self, state: State) -> None:
-        measure = MeasureMetrics([self.learn.metrics[number] for number in self.saver.table.new_metrics])
+        new = [self.learn.metrics[number] for number in self.saver.table.new_metrics]
+        measure = MeasureMetrics(new, self.learn.recorder)
         with generators_restored(), outside_a_fit(self.learn, [measure]):
             self.saver.restore(state)
             validate(self.learn)

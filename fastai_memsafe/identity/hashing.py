@@ -146,7 +146,7 @@ def _object_parts(value: Any) -> Any:
     _, arguments, state, *entries = reduced
     if isinstance(state, dict):
         left_out = {*vars_of(value).keys() - settings_of(value).keys(), *_NOT_SETTINGS}
-        state = {name: part for name, part in state.items() if name not in left_out}
+        state = {name: part for name, part in state.items() if name not in left_out} or None  # as pickle has it
     return [type(value), arguments, state, [list(part) for part in entries if isinstance(part, Iterator)]]
 
 

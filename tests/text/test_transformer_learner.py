@@ -171,6 +171,17 @@ def test_a_stopped_fit_resumes_to_the_same_weights(tmp_path):
     assert fit("stopped") == fit("whole")
 
 
+def test_a_metric_that_is_added_to_a_finished_fit_is_a_mean_over_tokens(tmp_path, capsys):
+    def last_row(folder, *metrics):
+        set_seed(1)
+        learn = learner(loaders("masked", bs=8, path=tmp_path), metrics=list(metrics), cbs=Checkpoints(folder))
+        learn.fit(1)
+        return list(learn.recorder.values[-1])
+
+    last_row("run")
+    assert last_row("run", Perplexity()) == last_row("fresh", Perplexity()) and "is skipped" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_showing_exporting_and_loading(task, tmp_path):
     learn = learner(loaders(task, path=tmp_path, store=tmp_path / "store"))

@@ -16,7 +16,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastai.learner import Learner
+from fastai.learner import Learner, Recorder
 from fastai.optimizer import Optimizer, OptimWrapper
 from fasttransform import Transform
 
@@ -36,6 +36,11 @@ _COLLECTORS = {"ActivationStats", "HookCallback", "CollectDataCallback", "FetchP
 def is_fastais(kind: type | FunctionType) -> bool:
     "Whether a class or a function belongs to fastai, or to the library beneath it."
     return (kind.__module__ or "").split(".")[0] in ("fastai", "fastcore") and is_installed(kind)
+
+
+def _is_our_observer(cb: Callback) -> bool:
+    "The guard, `Checkpoints`, and the recorder that counts tokens."
+    return isinstance(cb, NotExported) or (isinstance(cb, Recorder) and is_installed(type(cb)))
 
 
 def own_methods(cb: Callback) -> list[FunctionType]:
@@ -150,7 +155,7 @@ def _rebound_variables(tree: ast.AST) -> Iterator[str]:
 
 def is_observer(cb: Callback, shared: set[int]) -> bool:
     "Whether `cb` cannot affect training. `shared` has the ids of the objects that the rest of the fit uses."
-    if isinstance(cb, NotExported):  # the guard and `Checkpoints`
+    if _is_our_observer(cb):
         return True
     bases = {base.__name__ for base in type(cb).__mro__ if issubclass(base, Callback) and is_fastais(base)}
     return bases <= _LOGGERS | _COLLECTORS and all(_only_watches(cb, method, shared) for method in own_methods(cb))
@@ -158,7 +163,7 @@ def is_observer(cb: Callback, shared: set[int]) -> bool:
 
 def collects(cb: Callback) -> bool:
     "Whether an observer gathers something in the course of a fit, which the script may read afterwards."
-    if isinstance(cb, NotExported) or (is_fastais(type(cb)) and type(cb).__name__ in _LOGGERS):
+    if _is_our_observer(cb) or (is_fastais(type(cb)) and type(cb).__name__ in _LOGGERS):
         return False
     if hasattr(type(cb), "state_dict"):
         return bool(assigned_attributes(type(cb), only=_DURING) & set(type(cb).state_dict.__code__.co_names))

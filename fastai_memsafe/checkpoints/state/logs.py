@@ -9,6 +9,7 @@ __all__ = ['Row', 'last_row', 'metric_digests', 'Table', 'MeasureMetrics', 'back
 # %% ../../../nbs/api/checkpoints/state/logs.ipynb #9e73872f
 import math
 import os
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -81,21 +82,20 @@ def _cells(row: Row, names: list[str], missing: float | None) -> L:
 
 
 class MeasureMetrics(Callback):
-    "Works out some of a learner's `metrics` in a validation pass."
+    "Works out the metrics `measured` in a validation pass, as `recorder` would."
 
     name = "gather_preds"  # By which loggers and trackers know to do nothing
     order = 50
 
-    def __init__(self, measured: list) -> None:
-        self.measured = measured
+    def __init__(self, measured: list, recorder: Callback) -> None:
+        self.measured, self.counter = measured, copy(recorder)  # a transformer's counts by token
+        vars(self.counter).update(metrics=L(measured), cancel_valid=False)
 
     def before_validate(self) -> None:
-        for metric in self.measured:
-            metric.reset()
+        self.counter.before_validate()
 
     def after_batch(self) -> None:
-        for metric in self.measured:
-            metric.accumulate(self.learn)
+        self.counter.after_batch()
 
     def results(self) -> dict[str, Any]:
         return {one.name: value.item() if hasattr(value := one.value, "item") else value for one in self.measured}
