@@ -34,6 +34,7 @@ from torch import Tensor, nn
 
 from ..base.sizes import MB
 from .bytecode import closure_of, is_installed, steps_of, values_read, vars_of, words_in
+from .imports import helpers_of
 from .settings import functions_in, settings_of
 
 # %% ../../nbs/api/identity/hashing.ipynb #a7e59d6c
@@ -82,7 +83,8 @@ def _function_parts(function: FunctionType) -> list:
     defaults = [function.__defaults__, function.__kwdefaults__]
     if is_installed(function):
         return [function.__module__, function.__qualname__, defaults, closure_of(function)]
-    return [function.__code__, defaults, values_read(function)]
+    values = values_read(function)
+    return [function.__code__, defaults, values | helpers_of(function, values.values())]
 
 
 def _users_functions(attribute: object) -> list[FunctionType]:

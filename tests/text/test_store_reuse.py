@@ -55,6 +55,31 @@ def test_a_file_that_a_rule_reads_is_noticed():
         load("a.csv", rules=[censor], store="own", append=True)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def rule(t):\n from own.helper import h\n return h(t)",
+        "def rule(t):\n from . import helper\n return helper.h(t)",
+        "def rule(t):\n import own.helper\n return own.helper.h(t)",
+        "from own import helper\nNAME = 'h'\ndef rule(t): return getattr(helper, NAME)(t)",
+    ],
+)
+def test_a_helper_that_is_imported_late_or_picked_by_name_is_noticed(monkeypatch, tmp_path, code):
+    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    write("a.csv")
+    Path("own/rules.py").mk_write(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    for word in ("old", "new"):
+        Path("own/helper.py").write_text(f"def h(t): return t.replace('9999', {word!r})")
+        options = {"rules": [import_module("own.rules").rule], "store": None}
+        store = load("a.csv", **options)
+        assert load("a.csv", **options).path == store.path
+        for name in ("own", "own.rules", "own.helper"):
+            del sys.modules[name]
+        assert words(store)[-1] == ["row", word]
+
+
 def test_a_change_in_a_rules_package_is_noticed_beyond_the_sample(monkeypatch):
     monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 100)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
