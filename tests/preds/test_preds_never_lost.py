@@ -373,3 +373,30 @@ def test_another_index_of_a_frame_is_named_as_the_cause(position, tmp_path):
         predict(renamed)
     assert predict(frame.copy()) == list(range(15))
     assert predict(renamed, resume=False) == renamed.index.tolist()
+
+
+class ById(torch.utils.data.Dataset):
+    def __init__(self, frame):
+        self.frame = frame
+
+    def __len__(self):
+        return len(self.frame)
+
+    def __getitem__(self, i):
+        return (number_by_id(self.frame.iloc[i]),)
+
+
+def number_by_id(row):
+    return number_in(f"{row.id}.txt")
+
+
+@pytest.mark.parametrize("dataset", [ById, lambda frame: Datasets(frame, [[number_by_id]])])
+def test_a_column_of_paths_shows_the_files_that_a_dataset_opens_by_id(dataset, tmp_path):
+    numbers = Numbers(tmp_path / "data")
+    frame = pd.DataFrame({"id": [str(path.with_suffix("")) for path in numbers.paths]})
+    numbers.dl = TfmdDL(dataset(frame.assign(file=frame.id + ".txt")), bs=2, num_workers=0)
+    numbers.predict(ToDisk(tmp_path / "out"))
+    numbers.edit(7, "1")
+    result = numbers.predict(ToDisk(tmp_path / "out", resume=True))
+    assert numbers.seen.numbers == [3]
+    assert_same(preds_of(result), numbers.fresh())
