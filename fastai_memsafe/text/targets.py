@@ -308,7 +308,7 @@ class Targets:
 
 # %% ../../nbs/api/text/targets.ipynb #1acb39f6
 def _unusable(label: Any, store: TokenStore | None, doc: int, error: Exception) -> ValueError:
-    remedy = "name all classes with y_block=CategoryBlock(vocab=...)"
+    remedy = "list all labels, as the data spells them, in y_block=CategoryBlock(vocab=...)"
     return ValueError(
         f"{_where(store, doc)} has the label {label!r:.60}, which cannot be used: {error}. Correct it, or "
         f"{remedy if isinstance(error, KeyError) else 'check y_block='}."

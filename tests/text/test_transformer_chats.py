@@ -24,6 +24,13 @@ TEMPLATES = {  # `«` and `»` stand around what the assistant is to say. Our lo
     "drops old thoughts": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}«"
     "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>»{% else %}{{ m.content }}<|im_end|>"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}",
+    "plain": "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}« {{ m.content }}{{ '\n' }}»"
+    "{% else %} {{ m.content }}{{ '\n' }}{% endif %}{% endfor %}{{ 'assistant:' * add_generation_prompt }}",
+    "only headers": "{% for m in messages %}{{ '\n\n' + m.role }}:{% if m.role == 'assistant' %}« {{ m.content }}»"
+    "{% else %} {{ m.content }}{% endif %}{% endfor %}{{ '\n\nassistant:' * add_generation_prompt }}",
+    "one end": "{% for m in messages %}<{{ m.role }}><s>{% if m.role == 'assistant' %}«{{ m.content }};"
+    "{{ eos_token * loop.last }}»{% else %}{{ m.content }};{% endif %}{% endfor %}"
+    "{{ '<assistant><s>' * add_generation_prompt }}",
 }
 WORDS = [
     "the",
@@ -144,6 +151,33 @@ def test_tool_calls_are_learned_and_their_results_are_not():
         return [*chats()[0][:1], call, {"role": "tool", "content": "7"}, {"role": "assistant", "content": "cat"}]
 
     assert rows_of(loaders([chat('{"x": 1}')], bs=1).train_ds) == expected_rows([chat({"x": 1})])
+
+
+@pytest.mark.parametrize("template", ["plain", "only headers", "one end"])
+@pytest.mark.parametrize("role", ["user", "system", "tool"])
+def test_a_turn_without_an_end_token_stops_before_the_next_message(template, role):
+    chat = [*chats(1, ["cat"])[0], {"role": role, "content": "the\nassistant: sat"}]
+    assert rows_of(loaders([chat], tokenizer(template), bs=1).train_ds) == expected_rows([chat], template)
+
+
+def test_tools_and_calls_that_the_template_leaves_out_are_refused():
+    question, answer = chats(1, ["cat"])[0][:2]
+    call = {"name": "f", "arguments": "{}"}
+    calling = [question, {"role": "assistant", "content": None, "tool_calls": [{"function": call}] * 2}]
+    (first_only := tokenizer()).chat_template = tokenizer().chat_template.replace(
+        "m.tool_calls or []", "(m.tool_calls or [])[:1]"
+    )
+    for tok in (tokenizer("no header"), first_only):
+        with pytest.raises(ValueError, match="tool calls.*chat_template"):
+            loaders([calling], tok, bs=1)
+    assert len(loaders([calling], bs=1).train_ds) == 1
+    with pytest.raises(ValueError, match="function_call.*tool_calls"):
+        loaders([[question, answer | {"function_call": call}]], bs=1)
+    df = pd.DataFrame({"messages": [calling], "tools": [[{"function": {"name": "f"}}]]})
+    with pytest.raises(ValueError, match="does not write the tools"):
+        loaders(df, text_col=["messages", "tools"], bs=1)
+    (telling := tokenizer()).chat_template = "{{ tools | tojson if tools }}" + tokenizer().chat_template
+    assert len(loaders(df, telling, text_col=["messages", "tools"], bs=1).train_ds) == 1
 
 
 def test_ids_with_labels_give_the_rows_of_their_messages():

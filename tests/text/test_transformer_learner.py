@@ -1,11 +1,13 @@
 """`transformer_learner` on two-layer models, against plain transformers."""
 
 import json
+from copy import deepcopy
 
 import pytest
 import torch
 import transformers
 from fastai.text.all import (
+    SGD,
     Callback,
     ClassificationInterpretation,
     Perplexity,
@@ -25,6 +27,7 @@ from transformer_samples import (
     gpt,
     gpt_tokenizer,
     learner,
+    llama,
     loaders,
     reviews,
     texts_of,
@@ -59,6 +62,35 @@ def test_the_loss_and_metrics_are_means_over_tokens_at_any_batch_size(task):
     rows = [cross_entropy(model(x[None]).logits[0], y).nan_to_num().item() for x, y in items]
     assert learn.get_preds(with_loss=True)[2].tolist() == pytest.approx(rows, rel=1e-4)
     assert learn.get_preds_streamed(reducer=lambda batch: batch.losses).tolist() == pytest.approx(rows, rel=1e-4)
+
+
+@pytest.mark.parametrize("deferred", [True, False])
+def test_a_mixture_of_experts_trains_with_its_router_loss(deferred):
+    model = llama("Mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    plain, batches = deepcopy(model), []
+    learn = learner(loaders("causal", df=reviews(8)), model, opt_func=SGD)
+    assert learn.wrapper.head
+    learn.wrapper.head = learn.wrapper.head if deferred else None
+    learn.fit(1, 0.1, cbs=Callback(after_step=lambda cb: batches.append((cb.x, cb.y, cb.loss.item()))))
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for inputs, targets, loss in batches:
+        expected = plain(**inputs, labels=targets, shift_labels=targets).loss
+        assert loss == pytest.approx(expected.item(), rel=1e-5)
+        expected.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert batches
+    assert_close(model.state_dict(), plain.state_dict())
+    assert learn.predict("w1", max_new_tokens=3).startswith("w1")
+
+
+def test_predict_refuses_what_it_would_ignore():
+    learn = learner(loaders("causal"))
+    for options in ({"max_length": 5}, {"num_return_sequences": 3, "do_sample": True}):
+        with pytest.raises(TypeError, match=next(iter(options))):
+            learn.predict("w1", **options)
+    with pytest.raises(TypeError, match="one text"):
+        learn.predict(["w1", "w2"])
 
 
 def test_a_batch_with_nothing_hidden_does_not_spoil_the_weights():

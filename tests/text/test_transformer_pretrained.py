@@ -59,6 +59,26 @@ def test_a_head_with_other_classes_is_refused_and_the_remedies_work(tmp_path):
     assert learner(loaders("classify"), fine_tuned(tmp_path / "new", "a", "b", "c")).hf_model.num_labels == 2
 
 
+@pytest.mark.parametrize("names", [("neg", "mixed", "pos"), ("LABEL_0", "LABEL_1", "LABEL_2")])
+def test_a_head_is_not_replaced_for_some_of_its_numbers(names, tmp_path):
+    folder, df = fine_tuned(tmp_path, *names), reviews().assign(label=[0, 1] * 30)
+    with pytest.raises(ValueError, match=r"vocab=list\(range\(3\)\).*num_labels=2"):
+        learner(loaders("classify", df=df), folder)
+    kept = learner(loaders("classify", df=df, vocab=list(range(3))), folder)
+    assert our_scores(kept)[2] == pytest.approx(pipeline_scores(folder)[names[2].lower()])
+    new = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=2, ignore_mismatched_sizes=True
+    )
+    assert len(our_scores(learner(loaders("classify", df=df), new))) == 2
+
+
+def test_a_saved_classifier_truncates_as_it_was_trained(tmp_path):
+    learn, text = learner(loaders("classify", max_len=6)), " ".join([TEXT] * 8)
+    classify = transformers.pipeline("text-classification", str(learn.save_pretrained(tmp_path)), device="cpu")
+    found = {entry["label"]: entry["score"] for entry in classify(text, top_k=None, truncation=True)}
+    assert found == pytest.approx(our_scores(learn, text))
+
+
 def test_saved_language_models_load_in_a_pipeline_and_here(tmp_path):
     causal, masked = learner(loaders("causal")), learner(loaders("masked"))
     continuing = transformers.pipeline("text-generation", str(causal.save_pretrained(tmp_path / "gpt")), device="cpu")
@@ -97,8 +117,20 @@ def test_a_peft_model_trains_only_its_adapter_and_is_saved_whole(task, tmp_path)
     continuing = transformers.pipeline("text-generation", str(folder), device="cpu")
     [found] = continuing(TEXT, max_new_tokens=3, do_sample=False, eos_token_id=END)
     assert found["generated_text"].replace(" ", "") == learn.predict(TEXT, max_new_tokens=3).replace(" ", "")
-    with pytest.raises(ValueError, match="is_trainable=True"):
-        learner(dls, peft.PeftModel.from_pretrained(base, folder)).fit(1)
+    with pytest.raises(ValueError, match="PeftModel.from_pretrained.*is_trainable=True"):
+        learner(dls, folder).fit(1)
+    learner(dls, peft.PeftModel.from_pretrained(base, folder, is_trainable=True)).fit(1)
+
+
+def test_an_adapter_and_a_full_model_do_not_share_a_folder(tmp_path):
+    adapted = peft.get_peft_model(llama(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    learners = [learner(loaders("causal"), model) for model in (llama(), adapted)]
+    for name, (first, second) in {"full": learners, "adapter": learners[::-1]}.items():
+        folder = first.save_pretrained(first.save_pretrained(tmp_path / name))
+        before = {file: file.read_bytes() for file in folder.iterdir()}
+        with pytest.raises(FileExistsError, match="another folder"):
+            second.save_pretrained(folder)
+        assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
 @pytest.fixture

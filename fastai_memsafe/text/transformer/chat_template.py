@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from copy import deepcopy
 from datetime import datetime
 from typing import Any
 
@@ -23,6 +24,7 @@ _ROLES |= {"human": "user", "observation": "tool"} | dict.fromkeys(
     ["gpt", "chatgpt", "bing", "bard", "model"], "assistant"
 )
 _LAYOUT = 'A chat is a list of messages, such as [{"role": "user", "content": "Hi"}]'
+_CALLS = '"tool_calls": [{"function": {"name": ..., "arguments": ...}}]'
 
 
 def as_data(value: Any) -> Any:
@@ -63,10 +65,19 @@ def _as_message(given: dict) -> Message:
         content = "".join(part["text"] for part in content)
     if isinstance(content, list | dict):
         raise ValueError(f"the message {given!r:.80} is not all text", "Leave out images and other media")
-    for function in (call.get("function", call) for call in message.get("tool_calls", ()) if isinstance(call, dict)):
+    if message.get("function_call"):
+        raise ValueError(f"the message {given!r:.80} has a function_call", f"Templates read only {_CALLS}")
+    if not all(isinstance(call, dict) for call in message.get("tool_calls", ())):
+        raise ValueError(f"the tool calls of {given!r:.80} are no list of objects", f"Write them as {_CALLS}")
+    for function in _functions(message):
         if isinstance(function.get("arguments"), str):  # OpenAI spells them out, and templates take an object
             function["arguments"] = json.loads(function["arguments"] or "{}")
     return message | {"role": role, "content": str(content)}
+
+
+def _functions(message: Message) -> list[dict]:
+    "The name and the arguments of each tool that `message` calls."
+    return [call.get("function", call) for call in message.get("tool_calls", ())]
 
 # %% ../../../nbs/api/text/transformer/chat_template.ipynb #5311175b
 _DAY = datetime(2024, 7, 26)
@@ -114,6 +125,7 @@ class ChatTemplate:
     def pieces(self, messages: list[Message], tools: Any = None) -> list[str]:
         "The chat's text in pieces, every second of which is a turn to learn. A turn with a `weight` of 0 is none."
         text = blanked = self.render(messages, tools)
+        self._check_tools(messages, tools, text)
         if any(self._quote.search(message["content"]) for message in messages):
             copies = [
                 m | {"content": self._quote.sub(lambda found: "x" * len(found[0]), m["content"])} for m in messages
@@ -126,25 +138,74 @@ class ChatTemplate:
                 f"the chat has {len(turns)} messages of the assistant, but the template writes {len(spans)} turns",
                 "Check that the template takes these roles in this order",
             )
+        if not self._closes_turns:
+            stops = (
+                self._stop(messages[: i + 1], tools, text) for i, m in enumerate(messages) if m["role"] == "assistant"
+            )
+            spans = [(start, max(start, stop)) for (start, _), stop in zip(spans, stops, strict=True)]
         cuts = [cut for turn, span in zip(turns, spans, strict=True) if turn.get("weight", 1) for cut in span]
         return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+    def _stop(self, so_far: list[Message], tools: Any, text: str) -> int:
+        "Where the last message of `so_far` ends in `text`, which is the whole chat's."
+        if (written := self.render(so_far, tools)) == text:
+            return len(text)
+        if not text.startswith(written := written.removesuffix(self._chat_ending)):
+            raise ValueError("the chat template does not show where the assistant's turn ends", _ADD_END)
+        closing = self._closing.match(text, len(written))
+        return closing.end() if closing else len(written)
+
+    def _check_tools(self, messages: list[Message], tools: Any, text: str) -> None:
+        "Raise if `text` lacks the tools, a call or a result. A template passes over what it does not know."
+        marked = deepcopy(messages)
+        places = [(function, "name") for message in marked for function in _functions(message)]
+        places += [(m, "content") for m in marked if m["role"] in ("tool", "function", "ipython")]
+        for i, (holder, key) in enumerate(places):
+            holder[key] = f"Tx{i}xT"
+        if places and len(set(re.findall(r"Tx\d+xT", self.render(marked, tools)))) < len(places):
+            raise ValueError(
+                "the chat template does not write all of this chat's tool calls and their results",
+                "Set `tok.chat_template` to one that does, or write them as the content of assistant and user messages",
+            )
+        if tools and self.render(messages) == text:
+            raise ValueError(
+                "the chat template does not write the tools",
+                "Set `tok.chat_template` to one that does, or leave their column out of text_col=",
+            )
 
     def _find_turns(self, special_tokens: list[str]) -> None:
         _, before_answer, *after_answers = _between_messages(self.render(_TRIAL), _TRIAL)
         asked, prompted = (_between_messages(self.render(_TRIAL[:1], None, p), _TRIAL[:1])[1] for p in (False, True))
         prompt = os.path.commonprefix([prompted, before_answer])[len(os.path.commonprefix([prompted, asked])) :]
-        tails = after_answers[0], after_answers[-1]
-        closings = (re.search(_any_of(special_tokens), tail) for tail in tails)
-        self.closings = [found[0] for found in closings if found] or [tails[0]]
+        self._find_closings(after_answers[0], after_answers[-1], special_tokens)
+        turn = rf".*?(?:{_any_of(self.closings)}|\Z)" if self._closes_turns else ""
         for opening in filter(str.strip, (prompt, before_answer)):
-            self._turn = re.compile(rf"{re.escape(opening)}(.*?(?:{_any_of(self.closings)}|\Z))", re.DOTALL)
+            self._turn = re.compile(rf"{re.escape(opening)}({turn})", re.DOTALL)
             self._quote = re.compile(_any_of(mark.strip() for mark in (opening, *self.closings)))
-            turns = self._turn.findall(self.render(_TRIAL))
+            try:
+                turns = self.pieces(_TRIAL)[1::2]
+            except ValueError:
+                continue
             if [re.findall("[QA]x(?:one|two)", turn) for turn in turns] == [["Axone"], ["Axtwo"]]:
                 return
         raise ValueError(_NO_TURNS)
 
+    def _find_closings(self, between: str, last: str, special_tokens: list[str]) -> None:
+        "Read what follows an answer: `between` it and the next question, and at the `last`."
+        inner, final = (re.search(_any_of(special_tokens), tail) for tail in (between, last))
+        if (
+            inner
+            and not last.lstrip().startswith(between[: inner.start()].strip())
+            and not (final and final[0] == inner[0])
+        ):
+            inner = None  # it stands inside the user's header
+        self.closings = [inner[0] if inner else between, *([final[0]] if final else [])]
+        self._closes_turns = bool(inner and final)
+        self._closing = re.compile(rf"\s*(?:{_any_of([inner[0]] if inner else [])})")
+        self._chat_ending = last[len(os.path.commonprefix([between, last[: final.start()] if final else last])) :]
+
 # %% ../../../nbs/api/text/transformer/chat_template.ipynb #45539aa1
+_ADD_END = "Make `tok.chat_template` write {{ eos_token }} after each message of the assistant"
 _NO_TURNS = (
     "The chat template does not set the assistant's turns apart. Give the tokenizer one that does, such as ChatML."
 )

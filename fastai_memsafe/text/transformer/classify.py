@@ -174,6 +174,13 @@ class ClassifyTask(TransformerTask):
         config, classes = load_json(name, "config.json") or {}, self.classes
         has_head = any(kind.endswith("ForSequenceClassification") for kind in config.get("architectures") or ())
         names = head_classes(config.get("id2label") or {}) if has_head else None
+        n_outputs = len(config.get("id2label") or ()) or config.get("num_labels", 2)
+        if has_head and classes and set(classes) < set(range(n_outputs)) and not outputs_named(classes, names or []):
+            raise ValueError(
+                f"The model's head was trained on {n_outputs} classes, but the data has {classes!r:.200}. To go on "
+                f"with that head, make the loaders with vocab=list(range({n_outputs})). For a new head, pass "
+                f"`{self.auto_class}.from_pretrained(name, num_labels={len(classes)}, ignore_mismatched_sizes=True)`."
+            )
         if names and classes and (len(names) == len(classes) or outputs_named(classes, names)):
             return load_model(name, self.auto_class, problem_type=self._problem_type())
         head = _naming(classes) if classes else {"num_labels": dls.c or 1}
@@ -205,6 +212,11 @@ class ClassifyTask(TransformerTask):
     def predict(self, learn: Any, item: Any, *args: Any, **kwargs: Any) -> tuple:
         "The label, its index and the probabilities, as in fastai."
         return Learner.predict(learn, item, *args, **kwargs)
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return {"model_max_length": self.max_len} | (
+            {"model_input_names": self.input_names} if self.input_names else {}
+        )
 
     def to_save(self, hf_model: Any) -> Any:
         if hasattr(hf_model, "merge_and_unload"):  # an adapter's folder has no place for the classes

@@ -8,6 +8,7 @@ __all__ = ['TransformerLearner', 'transformer_learner']
 # %% ../../../nbs/api/text/transformer/learner.ipynb #9ea587c0
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,12 @@ class TransformerLearner(Learner):
         if self.loss_func is no_targets:
             no_targets()
         if self.wrapper.adapter == []:
-            raise ValueError("This peft model has nothing to train. Load its adapter with is_trainable=True.")
+            raise ValueError(
+                "This peft model has nothing to train. Load the base model, and pass "
+                "`PeftModel.from_pretrained(base_model, adapter_folder, is_trainable=True)` to `transformer_learner`."
+            )
+        if isinstance(self.wrapper, LanguageModel):
+            self.wrapper.find_router_weight()
         self.wrapper.widen(leaves(self.splitter(self.wrapper)))
         super().fit(*args, **kwargs)
 
@@ -87,16 +93,21 @@ class TransformerLearner(Learner):
         return path
 
     def _do_one_batch(self) -> None:
-        "fastai's own, but for the logits that are deferred and the weight of the batch's gradient."
+        "fastai's own, but for the logits that are deferred, the router loss and the weight of the batch's gradient."
         self.pred = None  # or two outputs would be held during the forward pass
-        self.pred = _deferred_logits(self) if _can_defer(self) else self.model(*self.xb)
+        model = self.wrapper
+        routing: Any = model.router_losses() if self.training and isinstance(model, LanguageModel) else nullcontext([])
+        with routing as routed:
+            self.pred = _deferred_logits(self) if _can_defer(self) else self.model(*self.xb)
         self("after_pred")
         if len(self.yb):
             self.loss_grad = self.loss_func(self.pred, *self.yb)
+            for loss in routed:
+                self.loss_grad = self.loss_grad + loss.to(self.loss_grad.device) / len(routed)
             self.loss = self.loss_grad.clone()
         self("after_loss")
         if self.training and len(self.yb):
-            if isinstance(self.wrapper, LanguageModel) and isinstance(self.loss_func, CrossEntropyLossFlat):
+            if isinstance(model, LanguageModel) and isinstance(self.loss_func, CrossEntropyLossFlat):
                 weigh_by_targets(self)
             self._do_grad_opt()
 

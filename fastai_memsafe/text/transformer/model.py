@@ -7,6 +7,7 @@ __all__ = ['Inputs', 'body_of', 'max_positions', 'TransformerModel', 'LanguageMo
            'trial_inputs', 'trial_logits']
 
 # %% ../../../nbs/api/text/transformer/model.ipynb #bb869897
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...loading.token_means import IGNORED
 from ..tokenizers.special_tokens import SpecialTokens
 from .chunked_head import Head
 from .pooling import Pooling
@@ -82,8 +84,12 @@ class TransformerModel(nn.Module):
         return self.pooling(body(**inputs).last_hidden_state, mask)
 
     def logits(self, inputs: Inputs) -> Tensor:
+        return self._output(inputs).logits
+
+    def _output(self, inputs: dict[str, Any]) -> Any:
+        "All that `hf_model` returns for `inputs`."
         with self.own_precision():
-            return self.hf_model(**inputs, **self.options).logits
+            return self.hf_model(**inputs, **self.options)
 
     def own_precision(self) -> AbstractContextManager:
         "A context in which `hf_model` computes in the type that it was loaded in."
@@ -105,6 +111,9 @@ class TransformerModel(nn.Module):
 class LanguageModel(TransformerModel):
     "A model with logits for each token. `trial` is a batch of inputs on which to look for its `head`."
 
+    router_weight = 0.0
+    _router_losses: list[Tensor] | None = None
+
     def __init__(self, hf_model: Any, options: dict[str, Any], trial: Inputs) -> None:
         super().__init__(hf_model)
         self.options = options
@@ -118,7 +127,36 @@ class LanguageModel(TransformerModel):
             )
 
     def logits(self, inputs: Inputs) -> Tensor:
-        return super().logits(inputs)[:, -inputs["input_ids"].shape[1] :]  # peft may put tokens of its own first
+        output = self._output(inputs)
+        if self.router_weight and self._router_losses is not None:
+            self._router_losses.append(self.router_weight * output.aux_loss)
+        return output.logits[:, -inputs["input_ids"].shape[1] :]  # peft may put tokens of its own first
+
+    def find_router_weight(self) -> None:
+        "Set `router_weight` as the model's config now has it."
+        self.router_weight = 0.0
+        if not getattr(self.hf_model.config.get_text_config(), "output_router_logits", False):
+            return
+        ids = torch.arange(4, device=self.hf_model.device)[None]
+        with _evaluating(self.hf_model):
+            output = self._output({"input_ids": ids, "labels": torch.full_like(ids, IGNORED), "num_items_in_batch": 1})
+        if not output.get("aux_loss"):
+            return
+        if not math.isfinite(weight := float(output.loss) / float(output.aux_loss)):
+            raise ValueError(
+                f"This {type(self.hf_model).__name__} does not show the weight of its router loss. Train it with "
+                "transformers' `Trainer`, or without that loss: `config.output_router_logits = False`."
+            )
+        self.router_weight = weight
+
+    @contextmanager
+    def router_losses(self) -> Iterator[list[Tensor]]:
+        "Collects the weighted router loss of each forward pass; `DataParallel` makes one on each device."
+        self._router_losses = []
+        try:
+            yield self._router_losses
+        finally:
+            del self._router_losses
 
     def forward(self, inputs: Inputs, before_head: bool = False) -> Tensor:
         if not (before_head and self.head):

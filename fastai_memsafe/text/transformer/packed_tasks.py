@@ -112,12 +112,21 @@ class CausalTask(TokenTask):
 
     def predict(self, learn: Any, item: str, max_new_tokens: int = 20, **options: Any) -> str:
         "The text, continued."
+        if not isinstance(item, str):
+            raise TypeError(f"predict takes one text, not a {type(item).__name__}. Call it once for each text.")
         ids = self.coder.encode(item).tolist()
         ids = ids[: len(ids) - len(self.tokens.after)] or [self.tokens.end]
         return TitledStr(item + self.generate(learn, ids, max_new_tokens, {"eos_token_id": self.tokens.end} | options))
 
     def generate(self, learn: Any, ids: list[int], max_new_tokens: int, options: dict[str, Any]) -> str:
         "The text that the model adds to `ids`."
+        if options.get("max_length") is not None:
+            raise TypeError("predict counts only the tokens that it adds. Use max_new_tokens= in place of max_length=.")
+        if options.get("num_return_sequences") not in (None, 1):
+            raise TypeError(
+                "predict returns one text. In place of num_return_sequences=, call it several times with "
+                "do_sample=True, or use `learn.hf_model.generate`."
+            )
         limit = max_positions(learn.hf_model) or len(ids) + max_new_tokens
         if max_new_tokens >= limit:
             raise ValueError(f"The model has {limit} positions. Lower max_new_tokens.")

@@ -169,13 +169,30 @@ class TransformerTask(Task):
 
     def save(self, model: TransformerModel, folder: Path) -> None:
         "Write `model` and the tokenizer to `folder`, as other libraries load them."
-        self.to_save(model.hf_model).save_pretrained(folder)
+        hf_model = self.to_save(model.hf_model)
+        _refuse_mixture(folder, is_adapter=bool(getattr(hf_model, "peft_config", None)))
+        hf_model.save_pretrained(folder)
         has_segments = getattr(model.hf_model.config, "type_vocab_size", 0) > 1
         names = ["input_ids", *["token_type_ids"] * has_segments, "attention_mask"]
-        as_transformers(self.tokenizer, model_input_names=getattr(self, "input_names", None) or names).save_pretrained(
+        as_transformers(self.tokenizer, **{"model_input_names": names} | self.tokenizer_settings()).save_pretrained(
             folder
         )
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        "What the saved tokenizer must know to make this task's rows."
+        return {}
 
     def to_save(self, hf_model: Any) -> Any:
         "`hf_model` in the form in which it is saved."
         return hf_model
+
+# %% ../../../nbs/api/text/transformer/tasks.ipynb #3bdf8b86
+def _refuse_mixture(folder: Path, is_adapter: bool) -> None:
+    kinds = ["an adapter", "a full model"]
+    held, saved = reversed(kinds) if is_adapter else kinds
+    patterns = ["config.json", "model*.safetensors", "pytorch_model*.bin"] if is_adapter else ["adapter_config.json"]
+    if found := [file.name for pattern in patterns for file in folder.glob(pattern)]:
+        raise FileExistsError(
+            f"{folder} holds {held} ({found[0]}). With {saved} beside it, transformers would load a mixture of the "
+            "two. Save to another folder."
+        )
