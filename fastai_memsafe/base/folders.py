@@ -17,6 +17,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from .console import say
 from .errors import Message
 from .files import local_path, read_json, sync, write_json
 
@@ -31,7 +32,7 @@ def _acquire(lock: BaseFileLock, folder: Path) -> None:
     try:
         lock.acquire(timeout=1)
     except Timeout:
-        print(f"Waiting for another process that is writing {folder}")
+        say(f"Waiting for another process that is writing {folder}")
         lock.acquire()
     except OSError as error:
         if error.errno not in _NO_LOCKS:
@@ -64,13 +65,49 @@ def _remove_if_possible(path: Path) -> None:
         with suppress(OSError):
             path.unlink()
 
+# %% ../../nbs/api/base/folders.ipynb #1f299404
+def _move_into_place(path: Path, work: Path, manifest: dict[str, Any]) -> None:
+    "Make the files in `work` the result at `path`. After a kill at any line, this can run again from its start."
+    (path / MANIFEST).unlink(missing_ok=True)  # so that old and new files never open as one result
+    for name in manifest.pop("replaces"):
+        try:
+            _move_aside(path / Path(name).name)
+        except PermissionError:  # Windows, while the file is open: the next publishing tries again
+            manifest.setdefault("leftovers", []).append(name)
+    sources = manifest.pop("sources", {})
+    for name in manifest["files"]:
+        if (file := work / sources.get(name, name)).exists():
+            _move_aside(path / Path(name).name)
+            file.replace(path / Path(name).name)
+    sync(path)
+    write_json(work / "published.json", manifest)
+    (work / "published.json").replace(path / MANIFEST)
+    sync(path)
+    for old in [*path.glob(f"{_OLD}*"), *set(work.iterdir()) - {work / MANIFEST}]:
+        _remove_if_possible(old)
+    sync(work)
+    (work / MANIFEST).unlink()
+    shutil.rmtree(work, ignore_errors=True)  # a task that ran twice may still be writing there
+
+
+def _wrong_size(path: Path, manifest: dict[str, Any]) -> str | None:
+    "What is wrong with the first file that does not have the size in the `manifest`."
+    for name, size in manifest["files"].items():
+        if not (path / name).exists():
+            return f"{name} is missing"
+        found = (path / name).stat().st_size
+        may_be_longer = name in (manifest.get("growing"), *manifest.get("tails", ()))  # appends write there first
+        if found < size or (found > size and not may_be_longer):
+            return f"{name} has {found:,} bytes instead of {size:,}"
+    return None
+
 
 def _own_files(manifest: dict[str, Any]) -> set[str]:
     return {*manifest.get("files", ()), *manifest.get("leftovers", ())}
 
 # %% ../../nbs/api/base/folders.ipynb #9f88dc37
-class ResultFolder:
-    "The folder at `path`, which holds one result of `kind` (such as 'token store') in a format up to `version`."
+class _Contents:
+    "What the folder at `path` holds: a result of `kind` in a format up to `version`, and perhaps the user's files."
 
     def __init__(self, path: str | os.PathLike, kind: str, version: int) -> None:
         self.path, self.kind, self.version = local_path(path).absolute(), kind, version
@@ -103,25 +140,6 @@ class ResultFolder:
         except ValueError as error:
             raise ValueError(f"{self.work / MANIFEST} is damaged. Delete {self.path}, and make it again.") from error
 
-    def open(self, remedy: str) -> dict[str, Any]:
-        "The manifest of a result that is finished and whole. Otherwise an error, which ends with `remedy`."
-        if (self.work / MANIFEST).exists():
-            with self.locked():  # waits for the renames, or finishes them
-                pass
-        manifest = self.manifest()
-        if manifest is None:
-            state = "an unfinished" if self.work.exists() else "no"
-            raise FileNotFoundError(Message(f"{self.path} holds {state} {self.kind}. ", remedy))
-        for name, size in manifest["files"].items():
-            file = self.path / name
-            may_be_longer = name in (manifest.get("growing"), *manifest.get("tails", ()))  # appends write there first
-            if not file.exists() or (file.stat().st_size < size if may_be_longer else file.stat().st_size != size):
-                found = f"has {file.stat().st_size:,} bytes instead of {size:,}" if file.exists() else "is missing"
-                raise ValueError(
-                    Message(f"The {self.kind} in {self.path} is truncated or damaged: {name} {found}. ", remedy)
-                )
-        return manifest
-
     def foreign_files(self) -> set[str]:
         "The names in the folder that we did not write."
         if not self.path.exists():
@@ -137,6 +155,23 @@ class ResultFolder:
             raise FileExistsError(
                 f"{self.path / taken[0]} was not written by fastai_memsafe. Move it or choose another folder."
             )
+
+# %% ../../nbs/api/base/folders.ipynb #4e2863c5
+class ResultFolder(_Contents):
+    "The folder at `path`, which holds one result of `kind` (such as 'token store') in a format up to `version`."
+
+    def open(self, remedy: str) -> dict[str, Any]:
+        "The manifest of a result that is finished and whole. Otherwise an error, which ends with `remedy`."
+        if (self.work / MANIFEST).exists():
+            with self.locked():  # waits for the renames, or finishes them
+                pass
+        manifest = self.manifest()
+        if manifest is None:
+            state = "an unfinished" if self.work.exists() else "no"
+            raise FileNotFoundError(Message(f"{self.path} holds {state} {self.kind}. ", remedy))
+        if damage := _wrong_size(self.path, manifest):
+            raise ValueError(Message(f"The {self.kind} in {self.path} is truncated or damaged: {damage}. ", remedy))
+        return manifest
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -184,26 +219,5 @@ class ResultFolder:
         self._finish_publishing()
 
     def _finish_publishing(self) -> None:
-        manifest = self.pending()
-        if manifest is None:
-            return
-        (self.path / MANIFEST).unlink(missing_ok=True)  # so that old and new files never open as one result
-        for name in manifest.pop("replaces"):
-            try:
-                _move_aside(self.path / Path(name).name)
-            except PermissionError:  # Windows, while the file is open: the next publishing tries again
-                manifest.setdefault("leftovers", []).append(name)
-        sources = manifest.pop("sources", {})
-        for name in manifest["files"]:
-            if (file := self.work / sources.get(name, name)).exists():
-                _move_aside(self.path / Path(name).name)
-                file.replace(self.path / Path(name).name)
-        sync(self.path)
-        write_json(self.work / "published.json", manifest)
-        (self.work / "published.json").replace(self.path / MANIFEST)
-        sync(self.path)
-        for path in [*self.path.glob(f"{_OLD}*"), *set(self.work.iterdir()) - {self.work / MANIFEST}]:
-            _remove_if_possible(path)
-        sync(self.work)
-        (self.work / MANIFEST).unlink()
-        shutil.rmtree(self.work, ignore_errors=True)  # a task that ran twice may still be writing there
+        if (manifest := self.pending()) is not None:
+            _move_into_place(self.path, self.work, manifest)

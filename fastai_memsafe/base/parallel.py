@@ -96,7 +96,7 @@ def ordered_map(
     finally:
         end_workers([*pool.idle, *pool.busy], grace=0 if pool.busy else 5)
 
-
+# %% ../../nbs/api/base/parallel.ipynb #73f74e7d
 class _Pool:
     def __init__(self, function: Callable) -> None:
         self.function = function

@@ -80,6 +80,16 @@ class WorkerLost(RuntimeError):
         self.cause = cause  # 'killed' and 'shm' point to a lack of memory or of room in /dev/shm
 
 
+def _loss(code: int) -> WorkerLost:
+    "What a worker's exit `code` means."
+    if code >= 0:
+        return WorkerLost(f"a worker exited with code {code}")
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    if name == "SIGBUS":
+        return WorkerLost("a worker had a bus error, the sign of a full /dev/shm", "shm")
+    return WorkerLost("a worker was killed", "killed") if name == "SIGKILL" else WorkerLost(f"a worker got {name}")
+
+# %% ../../nbs/api/base/workers.ipynb #13e72908
 class Worker:
     "A process that answers each task that it is sent with `function(task)`."
 
@@ -118,7 +128,7 @@ class Worker:
             self.process.join(5)
             if self.process.is_alive():
                 raise
-            raise self._lost() from error
+            raise _loss(self.process.exitcode or 0) from error
         if not isinstance(answer, _Failure):
             return answer
         if isinstance(answer.error, RuntimeError) and any(words in str(answer.error) for words in _SHM_ERRORS):
@@ -157,16 +167,7 @@ class Worker:
         "End the process now. Any thread may call this."
         self.process.kill()
 
-    def _lost(self) -> WorkerLost:
-        code = self.process.exitcode or 0
-        if code >= 0:
-            return WorkerLost(f"a worker exited with code {code}")
-        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-        if name == "SIGBUS":
-            return WorkerLost("a worker had a bus error, the sign of a full /dev/shm", "shm")
-        return WorkerLost("a worker was killed", "killed") if name == "SIGKILL" else WorkerLost(f"a worker got {name}")
-
-
+# %% ../../nbs/api/base/workers.ipynb #f84b3936
 def end_workers(workers: Sequence[Worker], grace: float = 5) -> None:
     "Give `workers` `grace` seconds to finish the task in hand and flush what they printed, and then kill them."
     deadline = time.monotonic() + grace

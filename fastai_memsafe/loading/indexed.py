@@ -54,7 +54,7 @@ def _batch_of(items: list, idxs: np.ndarray, errors: list[tuple[int, str]], coll
     skipped = idxs[~kept & ~np.isin(idxs, [position for position, _ in errors])]
     return Batch(collate(present) if present else None, idxs[kept], skipped, errors=tuple(errors))
 
-
+# %% ../../nbs/api/loading/indexed.ipynb #64ae693c
 class StockPlan(Plan):
     "The items of the fastai loader `dl` in this `order`. `maker`, by default `dl`, loads them."
 
@@ -120,7 +120,7 @@ class StockPlan(Plan):
         note_item(None)
         return self.maker.do_batch(items)
 
-
+# %% ../../nbs/api/loading/indexed.ipynb #8f27cb6f
 class StockWindowPlan(StockPlan):
     "An epoch of fastai's `LMDataLoader`."
 

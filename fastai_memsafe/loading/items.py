@@ -34,15 +34,8 @@ def _has_dtype(value: Any) -> bool:
     return hasattr(type(value), "__getitem__") and isinstance(getattr(value, "dtype", None), np.dtype)
 
 
-def _own_name(entry: object) -> str | os.PathLike | None:
-    "`entry` if it is a path or a string, or its first part if that is one, as in `(file, label)`."
-    if isinstance(entry, tuple | list) and entry and not isinstance(entry, os.PathLike):
-        entry = entry[0]
-    return entry if isinstance(entry, str | os.PathLike) else None
-
-
-class Items:
-    "The items of any `dataset`. `len` is 0 for one that can only be iterated."
+class _Columns:
+    "What a `dataset` holds for each item. `len` is 0 for one that can only be iterated."
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -81,6 +74,21 @@ class Items:
         "The files that the item at `position` is made from."
         return list(dict.fromkeys(file for column in self.columns for file in column.files(position)))
 
+    def scan(self) -> Scan | None:
+        "A hash of each item, from a look at all of them; `None` if the dataset has no columns."
+        return Scan.joined(column.scan() for column in self.columns) if self.columns else None
+
+# %% ../../nbs/api/loading/items.ipynb #1ce68445
+def _own_name(entry: object) -> str | os.PathLike | None:
+    "`entry` if it is a path or a string, or its first part if that is one, as in `(file, label)`."
+    if isinstance(entry, tuple | list) and entry and not isinstance(entry, os.PathLike):
+        entry = entry[0]
+    return entry if isinstance(entry, str | os.PathLike) else None
+
+
+class Items(_Columns):
+    "The items of any `dataset`: their columns and their names."
+
     def name(self, position: int) -> Any:
         "The item's given name, its own path or string, its first file, or its row's index; or else `None`."
         if (name := self._given_name(position)) is not None:
@@ -95,10 +103,9 @@ class Items:
 
     def names(self, positions: np.ndarray) -> list:
         "The `name` of each of these items, or its position if it has none."
-        if (
-            isinstance(self._listed, pd.DataFrame | pd.Series) and not self.have_files and self._given_name(0) is None
-        ):  # rows may come in millions
-            return self._listed.index.take(positions).to_numpy(object).tolist()
+        is_frame = isinstance(self._listed, pd.DataFrame | pd.Series)
+        if is_frame and not self.have_files and self._given_name(0) is None:
+            return self._listed.index.take(positions).to_numpy(object).tolist()  # all at once: there may be millions
         return [position if (name := self.name(position)) is None else name for position in positions.tolist()]
 
     @cached_property
@@ -109,10 +116,6 @@ class Items:
     def _given_name(self, position: int) -> Any:
         "A dataset may name its items itself, as ours do with `name_col=`."
         return self.dataset.item_name(position) if hasattr(type(self.dataset), "item_name") and len(self) else None
-
-    def scan(self) -> Scan | None:
-        "A hash of each item, from a look at all of them; `None` if the dataset has no columns."
-        return Scan.joined(column.scan() for column in self.columns) if self.columns else None
 
     @cached_property
     def _listed(self) -> Any:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from ..base.workers import Worker, WorkerLost
 from .plan import Plan
-from .position import Position, item_name
+from .position import Position, describe_item
 
 # %% ../../nbs/api/loading/lost_workers.ipynb #34fa6146
 class UnloadableBatch(RuntimeError):
@@ -28,7 +28,7 @@ _REMEDIES = {
     "hung": "Repair or remove the item. If it is only slow, give the loader a `timeout=` that allows for it.",
 }
 
-
+# %% ../../nbs/api/loading/lost_workers.ipynb #9cf033fb
 _BUSY = 0.02  # The share of a core from which a worker counts as computing
 _longest_waits: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # By loader, so that each epoch knows its pace
 
@@ -62,9 +62,9 @@ class WorkerWatch:
         number, item = self.positions[turn].read()
         dataset = getattr(self.plan.dl, "dataset", None)
         if item is not None:
-            return f"item {item_name(dataset, item)} of batch {number}"
+            return f"item {describe_item(dataset, item)} of batch {number}"
         items = self.plan.positions(number).tolist() if number < (self.plan.n_batches or 0) else []
-        names = ", ".join(item_name(dataset, i) for i in items[:8]) + (", ..." if len(items) > 8 else "")
+        names = ", ".join(describe_item(dataset, i) for i in items[:8]) + (", ..." if len(items) > 8 else "")
         return f"batch {number}, of the items {names}" if items else f"batch {number}"
 
     def workers_after(self, lost: WorkerLost, workers: int, fewest: int, done: int) -> int:

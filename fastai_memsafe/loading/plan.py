@@ -103,7 +103,7 @@ class Plan(ABC):
         "This rank's part of the epoch."
         return PickedPlan(self, share.deal(range(self.n_batches or 0)), share)
 
-
+# %% ../../nbs/api/loading/plan.ipynb #7ea922e5
 def with_rest(batches: Iterator[Batch], todo: Assignment) -> Iterator[tuple[Batch, Assignment]]:
     "Each of the `batches` of `todo`, with what is left after it."
     return ((batch, Assignment(todo.numbers[done:])) for done, batch in enumerate(batches, 1))

@@ -103,7 +103,7 @@ def _leaves(entry: Any) -> Sequence:
         return (entry,)
     return leaves(entry.to_dict() if isinstance(entry, pd.Series) else entry)
 
-
+# %% ../../nbs/api/loading/scans.ipynb #7556d4f9
 class Column:
     "A collection with an entry for each item. A string in it may name a file in one of the `folders`."
 
@@ -258,7 +258,7 @@ class _Results(Column):
             return [type(error)]
         return value
 
-
+# %% ../../nbs/api/loading/scans.ipynb #608340da
 def _is_label(leaf: object) -> bool:
     if isinstance(leaf, Tensor | np.ndarray):
         return leaf.nbytes <= _LARGEST_LABEL

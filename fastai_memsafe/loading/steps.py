@@ -90,7 +90,7 @@ class StepTimer:
         return steps
 
 
-class _StandIn:
+class _TimedCall:
     "Acts as `function`, and has `timer` time its calls."
 
     def __init__(self, function: Callable, timer: StepTimer, name: str, where: Where) -> None:
@@ -115,7 +115,7 @@ def timing(loader: Adapter, timer: StepTimer) -> Iterator[None]:
         name = name or _name_of(function)
         names[name] += 1
         numbered = name if names[name] == 1 else f"{name} ({names[name]})"
-        return function if name == "noop" else _StandIn(function, timer, numbered, where)
+        return function if name == "noop" else _TimedCall(function, timer, numbered, where)
 
     dl = loader.maker
     with ExitStack() as stack:

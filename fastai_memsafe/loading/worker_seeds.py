@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from ..base.generators import seed_generator
 from .adapters import Adapter
 
 # %% ../../nbs/api/loading/worker_seeds.ipynb #d596df08
@@ -27,10 +28,7 @@ class Reseeding:
         info = get_worker_info()
         for number, generator in enumerate(self.generators if info else ()):
             seeds = np.random.SeedSequence([info.seed, number])  # type: ignore[union-attr]
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(seeds).state
-            else:
-                generator.seed(int(seeds.generate_state(1)[0]))
+            seed_generator(generator, int(seeds.generate_state(1)[0]))
         if self.then:
             self.then(worker_id)
 
