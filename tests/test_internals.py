@@ -1,17 +1,21 @@
 """One test for each private name of fastai and torch that we use, so that a release which moves one fails by name."""
 
 import random
+import signal
+import sys
+from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.test_utils import synth_learner
 from fastai.torch_core import TensorBase
 
-from fastai_memsafe.base import internals
+from fastai_memsafe.base import internals, ranks
 
 
 @pytest.mark.posix
@@ -106,3 +110,19 @@ def test_a_batch_takes_the_private_steps_that_the_transformer_learner_replaces()
     assert [name for name in Learner._do_one_batch.__code__.co_consts if isinstance(name, str)] == [*events]
     assert "_do_grad_opt" in Learner._do_one_batch.__code__.co_names
     assert "_step" in Learner._do_grad_opt.__code__.co_names
+
+
+@pytest.mark.posix
+def test_torchs_worker_handler_can_be_installed_early():
+    internals.install_torchs_worker_handler()
+    assert callable(signal.getsignal(signal.SIGCHLD))
+
+
+@pytest.mark.posix
+def test_a_group_tells_its_timeout(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(hours=7))
+    try:
+        assert internals.group_timeout(ranks._gloo_beside(dist.group.WORLD)) == timedelta(hours=7)
+    finally:
+        dist.destroy_process_group()

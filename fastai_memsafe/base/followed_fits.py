@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Protocol, Self
 from fastai.learner import Learner
 
 from .internals import Body, Stage, wrap_stages
-from .learners import NotExported
+from .learners import NotExported, autocast_left
 
 # %% ../../nbs/api/base/followed_fits.ipynb #b4fff1f4
 class Follower(Protocol):
@@ -61,9 +61,13 @@ def _run_stage(learn: Learner, name: str, stage: Stage, body: Body) -> None:
     elif name == "fit" and (follower := _new_follower(learn)):
         _followers[id(learn)] = (threading.get_ident(), follower)
         try:
-            follower.run(stage, body)
+            with autocast_left(learn):
+                follower.run(stage, body)
         finally:
             del _followers[id(learn)]
+    elif name == "validate" and any(isinstance(cb, FollowsFits) for cb in learn.cbs):  # as in `get_preds`
+        with autocast_left(learn):
+            stage(body)
     else:
         stage(body)
 

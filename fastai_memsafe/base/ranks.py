@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from fastai.torch_core import num_distrib
 
+from .internals import group_timeout
+
 # %% ../../nbs/api/base/ranks.ipynb #ab274b46
 _Dealt = TypeVar("_Dealt", range, np.ndarray)
 
@@ -49,7 +51,7 @@ def _group_on_cpu() -> "dist.ProcessGroup | None":
 @lru_cache(maxsize=1)  # by `world`, since a process may set up its ranks more than once
 def _gloo_beside(world: "dist.ProcessGroup") -> "dist.ProcessGroup | None":
     try:
-        return cast("dist.ProcessGroup", dist.new_group(backend="gloo"))
+        return cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=group_timeout(world)))
     except RuntimeError as error:
         warnings.warn(
             f"The ranks cannot connect over gloo ({error}), so they talk through their GPUs, which is slower. "

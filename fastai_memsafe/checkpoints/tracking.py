@@ -12,9 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from fastai.callback.core import CancelEpochException, CancelFitException, CancelValidException
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 from fastcore.imports import noop
@@ -244,7 +242,7 @@ class Tracker:
 def unwrapped_on_error(learn: Learner) -> Iterator[None]:
     "Undo what callbacks wrap for the length of a fit, if the fit raises."
     before = {name: getattr(learn, name) for name in ("logger", "loss_func", "model")}
-    loaders, depth = learn.dls.loaders, _autocast_depth()
+    loaders = learn.dls.loaders
     try:
         yield
     except BaseException:
@@ -254,11 +252,4 @@ def unwrapped_on_error(learn: Learner) -> Iterator[None]:
         for cb in learn.cbs:
             if isinstance(cb, CSVLogger) and "file" in vars(cb):
                 cb.file.close()
-            if isinstance(cb, MixedPrecision) and _autocast_depth() > depth:
-                cb.autocast.__exit__(None, None, None)
         raise
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()

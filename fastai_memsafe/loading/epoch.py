@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ..base.generators import CPU
@@ -162,6 +163,7 @@ class _EpochWorkers:
         self.workers: list[Worker] = []
         self.stats = Stats()
         self.times_steps = False
+        self.last_items: np.ndarray | None = None  # The positions in the batch that was taken last, if they are known
         self.watch = WorkerWatch(plan, stall_after or STALL_SECONDS, self.loader.timeout)
         self.seed = self.loader.draw_seed() if plan.seekable else 0
         self._first = self.done
@@ -258,6 +260,7 @@ class Epoch(_EpochWorkers):
                 self.loader.end_epoch()
             return None
         self.done += 1
+        self.last_items = batch.idxs
         data = self.loader.finish(batch.data) if self.plan.seekable and batch.data is not None else batch.data
         return batch._replace(data=data, number=self.done - 1)
 

@@ -158,6 +158,11 @@ class PlannedLoader:
         "Equal only for loaders of the same items; `None` if that cannot be told without loading them."
         return None
 
+    @property
+    def row_settings(self) -> dict[str, object]:
+        "The arguments that decide how long a row is, by the names that the user gave them."
+        return {}
+
     def item_numbers(self) -> tuple[str, np.ndarray] | None:
         "The id of the store that the items come from, and the numbers that some of them have there, in any split."
         return None

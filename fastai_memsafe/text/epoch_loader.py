@@ -127,8 +127,8 @@ class ResumableLoader(EpochLoader):
         "Have the next epoch carry on where `state` was taken. It reads none of the batches before."
         if state["batches"] != self._batches_digest() and state["batches"] != released_state_digest(self):
             raise ValueError(
-                "This state is from a loader with other batches: its documents, split, bs or length of rows differ. "
-                "Make the loader as before, with the same seed= for the split."
+                "This state is from a loader with other batches: its bs, max_len, seq_len, documents or split differ. "
+                "Make the loader with the same arguments as before."
             )
         self.seed = self.unshared().seed = state["seed"]
         self.set_epoch(state["epoch"])

@@ -106,6 +106,10 @@ class LazyLoader(ResumableLoader):
         "Equal only for loaders of the same stored items; `None` if they are not from a store."
         return self.dataset.identity() if isinstance(self.dataset, TextDataset) else None
 
+    @property
+    def row_settings(self) -> dict[str, object]:
+        return {"max_len": self.dataset.task.max_len} if isinstance(self.dataset, TextDataset) else {}
+
     def item_numbers(self) -> tuple[str, np.ndarray] | None:
         documents = getattr(self.dataset, "documents", self.dataset)  # a dataset of windows is cut from another
         if not isinstance(documents, StoredDataset) or not len(documents):
