@@ -23,7 +23,7 @@ from .preds.reducers import ConfusionCounts, Fold, TopLosses
 from .sampling.mixing import Weighted
 from .sampling.selections import Chained, Everything, Listed, Periodic, RandomPart, Without
 from .sampling.shuffle import Permutation
-from .sampling.stream import Stream
+from .sampling.token_stream import TokenStream
 from .store.shards import ShardReader
 from .text.corpus import DatasetCorpus, Framing, StoreCorpus, SweptCorpus
 from .text.joined_store import JoinedStore
@@ -31,9 +31,10 @@ from .text.rnn.classifier import LazySortedDL
 from .text.rnn.factories import LazyTextDataLoaders
 from .text.rnn.language_model import LazyLMDataLoader
 from .text.store.token_store import Origin, TokenStore
-from .text.store_tokenizer import Coder, no_tokenizer
+from .text.store_tokenizer import StoreTokenizer, no_tokenizer
 from .text.stored_dataset import Origins, StoredDataset, Task, TextDataset
 from .text.targets import Labels, Targets
+from .text.text_columns import ParagraphJoin
 from .text.tokenizers.huggingface import HuggingFaceTokenizer
 from .text.tokenizers.special_tokens import SpecialTokens
 from .text.transformer.batches import ChatDL, RowDL, WindowDL
@@ -47,12 +48,11 @@ from .text.transformer.learner import TransformerLearner
 from .text.transformer.loaders import LazyTransformerDataLoaders
 from .text.transformer.masking import Masker
 from .text.transformer.model import LanguageModel, TransformerModel, parameter_groups
-from .text.transformer.noted import Noted, ParagraphJoin
 from .text.transformer.packed_tasks import CausalTask, MaskedTask
 from .text.transformer.packed_windows import WindowDataset
 from .text.transformer.pairs import PairJoin
 from .text.transformer.pooling import Pooling
-from .text.transformer.tasks import TransformerTask
+from .text.transformer.tasks import IdsWithBounds, TransformerTask
 from .text.transformer.token_loss import TokenLoss, TokenRecorder
 
 # %% ../nbs/api/pickled.ipynb #f3d0bbd2
@@ -65,8 +65,8 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(ConfusionCounts, Fold, ReduceMetrics, StreamedInterpretation, TopK, TopLosses, TorchMetric),
     **_by_name(Entries, Ragged, SavedPreds, Written, _Dict, _Tuple, load_preds),
     **_by_name(ArrayReader, JoinedStore, Origin, ShardReader, TokenStore),
-    **_by_name(Chained, Everything, Listed, Periodic, Permutation, RandomPart, Stream, Weighted, Without),
-    **_by_name(Coder, HuggingFaceTokenizer, SpecialTokens, no_tokenizer),
+    **_by_name(Chained, Everything, Listed, Periodic, Permutation, RandomPart, Weighted, Without),
+    **_by_name(HuggingFaceTokenizer, SpecialTokens, no_tokenizer),
     **_by_name(DatasetCorpus, Framing, Origins, StoreCorpus, StoredDataset, SweptCorpus, Task, TextDataset),
     **_by_name(Labels, Targets),
     **_by_name(HuggingFaceTokenizer._pieces, TopK._top),  # cloudpickle names the function of a bound method
@@ -74,8 +74,10 @@ NAMES = {  # To rename one, give it an entry of its own under its old name
     **_by_name(LazyTransformerDataLoaders, Masker, RowDL, TransformerTask, WindowDataset, WindowDL),
     **_by_name(Pooling, TokenLoss, TokenRecorder, TransformerLearner, TransformerModel, parameter_groups),
     **_by_name(CausalTask, ClassifyTask, EmbedTask, FramedCorpus, Head, LanguageModel, MaskedTask),
-    **_by_name(ChatDL, ChatJoin, ChatTask, ChatTemplate, Noted, PairJoin, ParagraphJoin, Without),
+    **_by_name(ChatDL, ChatJoin, ChatTask, ChatTemplate, IdsWithBounds, PairJoin, ParagraphJoin, Without),
     "_no_targets": no_targets,
+    "Coder": StoreTokenizer,
+    "Stream": TokenStream,
 }
 
 # %% ../nbs/api/pickled.ipynb #2f82a945

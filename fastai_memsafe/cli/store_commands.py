@@ -110,11 +110,11 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
     from fastai.text.core import SentencePieceTokenizer, SpacyTokenizer
 
     from fastai_memsafe.text.store.token_store import TokenStore
-    from fastai_memsafe.text.store_tokenizer import Coder, no_tokenizer
+    from fastai_memsafe.text.store_tokenizer import StoreTokenizer, no_tokenizer
 
     if args.vocab_from:
         _refuse(args, "tokenizer lang min_freq max_vocab", "--vocab-from decides that")
-        coder = Coder(TokenStore(args.vocab_from))
+        coder = StoreTokenizer(TokenStore(args.vocab_from))
         if coder.tokenizer.tok is no_tokenizer:
             raise ValueError(f"{args.vocab_from} was made with a custom tokenizer or rules. Use the Python API.")
         return coder.tokenizer, coder.vocab
@@ -133,7 +133,7 @@ def _tokenizer_and_vocab(args: argparse.Namespace, cache_dir: str) -> tuple[Any,
 
 
 def _tokenize(args: argparse.Namespace) -> None:
-    from fastai_memsafe.text.store.options import StoreOptions
+    from fastai_memsafe.text.store.store_options import StoreOptions
 
     options = StoreOptions.take_from(_keywords(args))
     source = _source(args)

@@ -28,7 +28,7 @@ def with_todays_digests(stored: dict[str, Any], todays: dict[str, Any], encoder:
     for name in ("tokenizer", "rules") if encoder else ():
         if stored.get(name, digest := todays[name]) != digest:
             with suppress(TypeError):  # that hasher refused what it could not walk
-                value = encoder.essence() if name == "tokenizer" else [encoder.rules, encoder.post_rules]
+                value = encoder.identifying_data() if name == "tokenizer" else [encoder.rules, encoder.post_rules]
                 upgraded[name] = digest if fingerprint(value) == stored[name] else stored[name]
     return upgraded
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from .selections import Chained, Selection
 from .shuffle import Permutation
-from .stream import Lengths
+from .token_stream import Lengths
 
 # %% ../../nbs/api/sampling/mixing.ipynb #588b6324
 class Weighted(Chained):

@@ -13,7 +13,7 @@ import numpy as np
 
 from .mixing import MixedLengths, Mixture
 from .shuffle import Permutation
-from .stream import Lengths, ListedLengths
+from .token_stream import Lengths, ListedLengths
 
 # %% ../../nbs/api/sampling/orders.ipynb #1ab4e115
 CHUNK = 50  # The batches that are sorted together

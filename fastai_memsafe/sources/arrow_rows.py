@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from ..base.errors import Message, Option
 from ..base.sizes import MB, format_size
-from .decoding import DamagedFile, Stream, TextReader
-from .table_columns import Columns, Rows
+from .decoding import ByteStream, DamagedFile, TextReader
+from .documents import Columns, NumberedRows
 
 if TYPE_CHECKING:
     import pyarrow
@@ -36,12 +36,12 @@ def table_values(table: "pyarrow.RecordBatch | pyarrow.Table", columns: Columns)
         yield from zip(first, *(column.to_pylist() for column in cells[1:]), strict=True)
 
 
-def _numbered(batches: Iterable["pyarrow.RecordBatch"], columns: Columns) -> Rows:
+def _numbered(batches: Iterable["pyarrow.RecordBatch"], columns: Columns) -> NumberedRows:
     return enumerate(chain.from_iterable(table_values(batch, columns) for batch in batches), 1)
 
 
 @contextmanager
-def _reading(stream: Stream, kind: str) -> Iterator[None]:
+def _reading(stream: ByteStream, kind: str) -> Iterator[None]:
     from pyarrow import ArrowInvalid
 
     try:
@@ -58,13 +58,13 @@ def note_class_labels(columns: Columns, features: dict) -> None:
     ]
 
 
-def _find_columns(columns: Columns, schema: "pyarrow.Schema", stream: Stream) -> None:
+def _find_columns(columns: Columns, schema: "pyarrow.Schema", stream: ByteStream) -> None:
     columns.find(schema.names, stream)
     saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     note_class_labels(columns, saved.get("info", {}).get("features") or {})
 
 # %% ../../nbs/api/sources/arrow_rows.ipynb #5e5fa40a
-def row_group_sizes(stream: Stream) -> list[int]:
+def row_group_sizes(stream: ByteStream) -> list[int]:
     "The bytes in each row group of a Parquet file."
     with _reading(stream, "a Parquet file"):
         from pyarrow import parquet
@@ -73,7 +73,7 @@ def row_group_sizes(stream: Stream) -> list[int]:
         return [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
 
 
-def _refuse_huge_rows(groups: list, names: list, stream: Stream, limit: int) -> None:
+def _refuse_huge_rows(groups: list, names: list, stream: ByteStream, limit: int) -> None:
     for group in groups:
         for chunk in map(group.column, range(group.num_columns)):
             size = chunk.total_uncompressed_size // max(group.num_rows, 1)
@@ -82,7 +82,9 @@ def _refuse_huge_rows(groups: list, names: list, stream: Stream, limit: int) -> 
                 raise DamagedFile(Message(problem, Option("max_doc_size"), "."))
 
 
-def parquet_rows(stream: Stream, columns: Columns, reader: TextReader, span: tuple[int, int] | None = None) -> Rows:
+def parquet_rows(
+    stream: ByteStream, columns: Columns, reader: TextReader, span: tuple[int, int] | None = None
+) -> NumberedRows:
     "The rows of a Parquet file, or of a `span` of its row groups."
     with _reading(stream, "a Parquet file"):
         from pyarrow import parquet
@@ -100,7 +102,9 @@ def parquet_rows(stream: Stream, columns: Columns, reader: TextReader, span: tup
         yield from _numbered(file.iter_batches(step, range(start, stop), names, use_threads=False), columns)
 
 # %% ../../nbs/api/sources/arrow_rows.ipynb #cf20c146
-def _batches_to_end_mark(batches: Iterable["pyarrow.RecordBatch"], stream: Stream) -> Iterator["pyarrow.RecordBatch"]:
+def _batches_to_end_mark(
+    batches: Iterable["pyarrow.RecordBatch"], stream: ByteStream
+) -> Iterator["pyarrow.RecordBatch"]:
     position = stream.data.tell()
     for batch in batches:
         position = stream.data.tell()
@@ -109,7 +113,7 @@ def _batches_to_end_mark(batches: Iterable["pyarrow.RecordBatch"], stream: Strea
         raise DamagedFile(f"{stream} is incomplete: it lacks the mark of its end. Fetch it again, or write it again.")
 
 
-def arrow_rows(stream: Stream, columns: Columns, reader: TextReader) -> Rows:
+def arrow_rows(stream: ByteStream, columns: Columns, reader: TextReader) -> NumberedRows:
     "The rows of an Arrow file: a stream, as Hugging Face's datasets saves it, or a Feather file."
     with _reading(stream, "an Arrow file"):
         from pyarrow import ipc

@@ -17,8 +17,8 @@ from typing import Any
 from ..base.errors import Message, Option
 from ..base.sizes import MB
 from .csv_records import NUMBER, QuoteCheck, Records, is_blank
-from .decoding import Stream, TextReader
-from .table_columns import Column, Columns, Rows, matches
+from .decoding import ByteStream, TextReader
+from .documents import ColumnKey, Columns, NumberedRows, matches
 
 # %% ../../nbs/api/sources/delimited.ipynb #c4c7e56a
 @dataclass
@@ -41,7 +41,7 @@ _HEAD_LINES = 100
 _TITLE_ROWS = 10
 
 
-def _header_number(rows: list[list[str]], columns: Sequence[Column], options: CsvOptions) -> int:
+def _header_number(rows: list[list[str]], columns: Sequence[ColumnKey], options: CsvOptions) -> int:
     if isinstance(options.header, int):
         return options.header
     if options.header is None or all(isinstance(column, int) for column in columns):
@@ -50,7 +50,7 @@ def _header_number(rows: list[list[str]], columns: Sequence[Column], options: Cs
     return next(fitting, 0)
 
 
-def _sniff(head: list[str], delimiters: str, columns: Sequence[Column], options: CsvOptions) -> tuple[dict, int]:
+def _sniff(head: list[str], delimiters: str, columns: Sequence[ColumnKey], options: CsvOptions) -> tuple[dict, int]:
     "The dialect under which `head` has the wanted columns and the most regular rows, and its header's number."
 
     def trial(delimiter: str) -> tuple[tuple, dict, int]:
@@ -103,7 +103,7 @@ _ROW_NAMES = Message(
 )
 
 
-def _open(stream: Stream, columns: Columns, reader: TextReader, options: CsvOptions) -> tuple[Records, int]:
+def _open(stream: ByteStream, columns: Columns, reader: TextReader, options: CsvOptions) -> tuple[Records, int]:
     "The records of `stream`, and the number of its header."
     csv.field_size_limit(max(csv.field_size_limit(), reader.max_doc_size + 1))
     lines = reader.lines(stream)
@@ -117,7 +117,7 @@ def _open(stream: Stream, columns: Columns, reader: TextReader, options: CsvOpti
     return Records(head, lines, dialect, stream.name, reader, options.multiline is not False), header
 
 
-def _whole_rows(records: Records, rows: Iterator[list[str]], n_fields: int, n_needed: int, ask: bool) -> Rows:
+def _whole_rows(records: Records, rows: Iterator[list[str]], n_fields: int, n_needed: int, ask: bool) -> NumberedRows:
     "Those of `rows` that are whole. With `ask`, one that may be several rows is refused."
     quotes = QuoteCheck(records)
     for row in rows:
@@ -139,7 +139,7 @@ def _whole_rows(records: Records, rows: Iterator[list[str]], n_fields: int, n_ne
             yield records.line, row
 
 # %% ../../nbs/api/sources/delimited.ipynb #b5e4891c
-def _with_empty_rows(rows: Rows, n_fields: int, records: Records) -> Rows:
+def _with_empty_rows(rows: NumberedRows, n_fields: int, records: Records) -> NumberedRows:
     empty_line = None
     for line, row in rows:
         if not row or (len(row) == 1 < n_fields and is_blank(row)):
@@ -152,7 +152,9 @@ def _with_empty_rows(rows: Rows, n_fields: int, records: Records) -> Rows:
         yield line, [*row, *[""] * (n_fields - len(row))]
 
 # %% ../../nbs/api/sources/delimited.ipynb #83f81e4c
-def _data_rows(rows: Rows, names: list, positions: list[int], has_labels: bool, records: Records) -> Rows:
+def _data_rows(
+    rows: NumberedRows, names: list, positions: list[int], has_labels: bool, records: Records
+) -> NumberedRows:
     "The cells at `positions` of those `rows` that are neither a header, nor units, nor totals."
 
     def report(line: int, kind: str) -> None:
@@ -185,7 +187,7 @@ def _data_rows(rows: Rows, names: list, positions: list[int], has_labels: bool, 
         report(total[0], "totals")
 
 # %% ../../nbs/api/sources/delimited.ipynb #df410bac
-def csv_rows(stream: Stream, columns: Columns, reader: TextReader, options: CsvOptions) -> Rows:
+def csv_rows(stream: ByteStream, columns: Columns, reader: TextReader, options: CsvOptions) -> NumberedRows:
     "The rows of a CSV or TSV file."
     records, header = _open(stream, columns, reader, options)
     cells: Iterator[list[str]] = iter(records)

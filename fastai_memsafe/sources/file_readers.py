@@ -21,16 +21,14 @@ from ..base.errors import Message, Option
 from ..base.sizes import MB
 from .archives import is_archive, members
 from .arrow_rows import parquet_rows, row_group_sizes
-from .decoding import BINARY_REMEDY, BinaryFile, DamagedFile, Stream, TextReader
+from .decoding import BINARY_REMEDY, BinaryFile, ByteStream, DamagedFile, TextReader
 from .decompression import decompress, naming_damage
-from .documents import Document
-from .formats import PLAIN_TEXT, Layout, format_by_name
+from .documents import Columns, Document, NumberedRows
+from .formats import PLAIN_TEXT, Layout, format_by_name, refuse_pooled_splits, split_of
 from .json_rows import has_a_row_a_line
 from .locations import SourceFile, buffered
 from .remote import is_downloaded
 from .spans import Lines, Span, byte_spans, count_lines, group_spans
-from .split_names import refuse_pooled_splits, split_of
-from .table_columns import Columns, Rows
 from .urls import shown
 
 # %% ../../nbs/api/sources/file_readers.ipynb #6d5e20d1
@@ -59,17 +57,17 @@ class FileReader(ABC):
         return 0 if self._raw is None or self._raw.closed else self._raw.tell()
 
     @contextmanager
-    def _open(self, file: SourceFile) -> Iterator[Stream]:
+    def _open(self, file: SourceFile) -> Iterator[ByteStream]:
         name = shown(file.location)
         try:
             with file.open() as self._raw, naming_damage(name):
-                yield Stream(decompress(self._raw, name), name)
+                yield ByteStream(decompress(self._raw, name), name)
         finally:
             self._raw = None
 
-    def _members(self, archive: Stream, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Stream]]:
+    def _members(self, archive: ByteStream, wanted: Callable[[str], bool]) -> Iterator[tuple[str, ByteStream]]:
         for name, data in members(archive.data, archive.name, wanted, self.reader):
-            yield name, Stream(decompress(data, name), f"{archive}/{name}")
+            yield name, ByteStream(decompress(data, name), f"{archive}/{name}")
 
 # %% ../../nbs/api/sources/file_readers.ipynb #e3784c7a
 class DocumentReader(FileReader):
@@ -88,7 +86,7 @@ class DocumentReader(FileReader):
                 for name, member in self._members(stream, lambda name: name.lower().endswith(extensions)):
                     yield from self._document(name, member)
 
-    def _document(self, name: str, stream: Stream) -> Iterator[Document]:
+    def _document(self, name: str, stream: ByteStream) -> Iterator[Document]:
         try:
             text = self.reader.clean(self.reader.read(stream), stream, line=1)
         except BinaryFile:
@@ -155,7 +153,9 @@ class RowReader(FileReader):
             yield from self._documents(rows, stream, format, file.name, file.valid)
             self.n_lines = stream.n_lines
 
-    def _documents(self, rows: Rows, stream: Stream, format: str, name: str, valid: bool | None) -> Iterator[Document]:
+    def _documents(
+        self, rows: NumberedRows, stream: ByteStream, format: str, name: str, valid: bool | None
+    ) -> Iterator[Document]:
         multiline = format in ("csv", "blocks", "document")
         for line, values in rows:
             if document := self.columns.document(values, name, line, self.reader, stream, multiline):
@@ -175,12 +175,12 @@ class RowReader(FileReader):
             has_lines = format == "text" or (not self.layout.json_field and has_a_row_a_line(self.reader.head(stream)))
         return byte_spans(file.size, size) if is_utf8 and has_lines else []
 
-    def _lines_in(self, span: Span, whole: Stream) -> Stream:
+    def _lines_in(self, span: Span, whole: ByteStream) -> ByteStream:
         lines = Lines(whole.data, *span)
         # Counting reads the file up to here, so doing it for skipped rows all through a huge file would be quadratic.
         is_too_far = self.reader.errors == "skip" and lines.start > _COUNTED_FOR_WARNINGS
         count = None if is_too_far else cache(partial(count_lines, whole.name, lines.start))
-        return Stream(buffered(lines), whole.name, lines.start, count)
+        return ByteStream(buffered(lines), whole.name, lines.start, count)
 
     def _find_keys(self, file: SourceFile) -> None:
         "Read the first row of a JSON Lines file, which shows what the wanted columns are called in all its spans."
@@ -188,7 +188,7 @@ class RowReader(FileReader):
             quiet = replace(self.reader, errors="skip", max_warnings=0)
             next(self.layout.rows(stream, "jsonl", self.columns, quiet), None)
 
-    def member_formats(self, file: SourceFile) -> Generator[tuple[str, Stream, str], None, None]:
+    def member_formats(self, file: SourceFile) -> Generator[tuple[str, ByteStream, str], None, None]:
         "The name, content and format of each file to read in the archive `file`."
         with self._open(file) as archive:
             for name, stream in self._members(archive, partial(self.layout.wants_member, file.name)):

@@ -17,10 +17,9 @@ import pandas as pd
 from ..identity.hashing import digest
 from .arrow_rows import note_class_labels, rows_at_once, table_values
 from .decoding import TextReader
-from .documents import Document
+from .documents import Columns, Document
 from .locations import stat_file
 from .source import Source
-from .table_columns import Columns
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from ..base.errors import Message, Option
 from ..base.sizes import KB, format_size
-from .decoding import DamagedFile, Stream, TextReader, describe_origin
-from .table_columns import Columns, MissingColumn, Rows
+from .decoding import ByteStream, DamagedFile, TextReader, describe_origin
+from .documents import Columns, MissingColumn, NumberedRows
 
 # %% ../../nbs/api/sources/json_rows.ipynb #387699ab
 Objects = Iterator[tuple[int, dict]]
@@ -26,7 +26,7 @@ def has_a_row_a_line(head: str) -> bool:
     return not re.match(r"\s*(\[|\{\s*[\r\n])", head)
 
 
-def _line_objects(stream: Stream, reader: TextReader) -> Objects:
+def _line_objects(stream: ByteStream, reader: TextReader) -> Objects:
     at_top = not stream.start
     for line, text in enumerate(reader.lines(stream), 1):
         if not (text := text.lstrip("\ufeff")) or text.isspace():  # files joined with `cat` keep their byte-order marks
@@ -130,7 +130,7 @@ def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Any]:
             mark = values.take(f",{end}")
 
 # %% ../../nbs/api/sources/json_rows.ipynb #b4987804
-def _streamed_objects(stream: Stream, reader: TextReader, path: str) -> Objects:
+def _streamed_objects(stream: ByteStream, reader: TextReader, path: str) -> Objects:
     values = _Values(reader.text(stream), reader.max_doc_size)
     number = 0
     try:
@@ -154,7 +154,7 @@ def _streamed_objects(stream: Stream, reader: TextReader, path: str) -> Objects:
         raise ValueError(Message(f"{stream} has no list of rows at {path[1:-5]!r}. Check ", Option("field"), "."))
 
 # %% ../../nbs/api/sources/json_rows.ipynb #79cd04c4
-def _objects(stream: Stream, reader: TextReader, field: str | None) -> Objects:
+def _objects(stream: ByteStream, reader: TextReader, field: str | None) -> Objects:
     if field is not None:
         return _streamed_objects(stream, reader, f".{field}.item")
     if stream.start or has_a_row_a_line(head := reader.head(stream)):
@@ -181,7 +181,7 @@ def _keys(row: dict, columns: Columns, where: str) -> list:
     return columns.found
 
 
-def json_rows(stream: Stream, columns: Columns, reader: TextReader, field: str | None = None) -> Rows:
+def json_rows(stream: ByteStream, columns: Columns, reader: TextReader, field: str | None = None) -> NumberedRows:
     "The rows of a JSON file. A part of a file goes on with the keys that `columns` found at the file's beginning."
     keys = columns.found if stream.start else None
     for line, row in _objects(stream, reader, field):

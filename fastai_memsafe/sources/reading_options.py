@@ -14,8 +14,8 @@ from typing import Any, Self
 from ..base.sizes import parse_size
 from .decoding import MAX_DOC_SIZE, TextReader
 from .delimited import CsvOptions
+from .documents import Columns
 from .file_sources import FileSource
-from .table_columns import Columns
 
 # %% ../../nbs/api/sources/reading_options.ipynb #fd10bb2b
 @dataclass(kw_only=True)

@@ -19,8 +19,7 @@ from fastcore.foundation import mask2idxs
 
 from ..base.generators import seeded
 from ..sampling.mixing import Weighted
-from ..sampling.selections import Chained, Listed, Selection
-from ..sampling.splits import Split, split_at_random
+from ..sampling.selections import Chained, Listed, Selection, Split, split_at_random
 from .joined_store import JoinedStore
 from .store.token_store import TokenStore
 

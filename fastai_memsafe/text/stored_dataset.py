@@ -21,7 +21,7 @@ from fastcore.foundation import L
 
 from ..sampling.selections import Everything, Listed, Selection
 from .store.token_store import Origin, TokenStore
-from .store_tokenizer import Coder
+from .store_tokenizer import StoreTokenizer
 from .targets import Labels, Targets
 from .tokenizers.special_tokens import SpecialTokens
 
@@ -30,7 +30,7 @@ from .tokenizers.special_tokens import SpecialTokens
 class Task:
     "How texts and labels become tensors."
 
-    coder: Coder
+    coder: StoreTokenizer
     targets: Targets | None = None  # `None` for a language model
     backwards: bool = False
     text_col: Any = None  # These two say where to look in a DataFrame of test items
@@ -219,7 +219,7 @@ class StoredDataset(TextDataset):
         split_idx: int | None = None,
     ) -> None:
         self.store, self.selection = store, Everything(len(store)) if selection is None else selection
-        super().__init__(task or Task(Coder(store)), (), labels, Origins(self), split_idx)
+        super().__init__(task or Task(StoreTokenizer(store)), (), labels, Origins(self), split_idx)
 
     def __len__(self) -> int:
         return len(self.selection)

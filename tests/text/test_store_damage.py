@@ -124,7 +124,7 @@ def test_each_damaged_file_of_unfinished_work_is_repaired(tmp_path, monkeypatch,
     tok = tokenizers.Tokenizer(tokenizers.models.WordLevel({text: i for i, text in enumerate(TEXTS[:35])}, TEXTS[0]))
     monkeypatch.setattr(tokenizing, "CHUNK_SIZE", 700)
     monkeypatch.setattr(segments, "SEGMENT_SECONDS", 0)
-    monkeypatch.setattr("fastai_memsafe.text.store.comparing.SAMPLE_SIZES", {"built in": 200})
+    monkeypatch.setattr("fastai_memsafe.text.store.source_comparison.SAMPLE_SIZES", {"built in": 200})
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "store", stop=35)
     expected, names = build(tmp_path / "whole").id, set()

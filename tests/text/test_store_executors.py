@@ -14,7 +14,7 @@ from text_samples import paragraphs
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 from fastai_memsafe.cli import main
 from fastai_memsafe.store import parts
-from fastai_memsafe.text.store import comparing
+from fastai_memsafe.text.store import source_comparison
 from fastai_memsafe.text.tokenizers.encoders import Encoder, RouteDiffers
 
 distributed = pytest.importorskip("distributed")
@@ -41,7 +41,7 @@ def client():
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "MIN_PART_SIZE", 9000)
-    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)  # so that a rule sees only new work
+    monkeypatch.setitem(source_comparison.SAMPLE_SIZES, "custom", 0)  # so that a rule sees only new work
     monkeypatch.setattr(parts, "_SMALL_FILE", 0)
     for name, texts in (("a", TEXTS[:200]), ("b", TEXTS[200:])):
         rows = [json.dumps({"text": text, "y": len(text) % 3}) for text in texts]

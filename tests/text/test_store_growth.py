@@ -21,7 +21,7 @@ from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 from fastai_memsafe.cli import main
 from fastai_memsafe.sources.documents import Document
 from fastai_memsafe.store import cache, parts, segments
-from fastai_memsafe.text.store import comparing, source_pass, tokenizing
+from fastai_memsafe.text.store import source_comparison, source_pass, tokenizing
 
 TEXTS = [" ".join(text.split()) for text in paragraphs(300)]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -32,7 +32,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(tokenizing, "CHUNK_SIZE", 4000)
     monkeypatch.setattr(parts, "_SMALL_FILE", 2000)
     monkeypatch.setattr(parts, "MIN_PART_SIZE", 9000)
-    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)  # so that `Counting` counts only new work
+    monkeypatch.setitem(source_comparison.SAMPLE_SIZES, "custom", 0)  # so that `Counting` counts only new work
 
 
 class Counting:

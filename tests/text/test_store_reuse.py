@@ -16,7 +16,7 @@ from text_samples import words
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 from fastai_memsafe.store import segments
-from fastai_memsafe.text.store import comparing, tokenizing
+from fastai_memsafe.text.store import source_comparison, tokenizing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OPTIONS = {"tok_tfm": BaseTokenizer(), "rules": [], "min_freq": 1, "n_workers": 0, "bs": 2}
@@ -65,7 +65,7 @@ def test_a_file_that_a_rule_reads_is_noticed():
     ],
 )
 def test_a_helper_that_is_imported_late_or_picked_by_name_is_noticed(monkeypatch, tmp_path, code):
-    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)
+    monkeypatch.setitem(source_comparison.SAMPLE_SIZES, "custom", 0)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     write("a.csv")
     Path("own/rules.py").mk_write(code)
@@ -81,7 +81,7 @@ def test_a_helper_that_is_imported_late_or_picked_by_name_is_noticed(monkeypatch
 
 
 def test_a_change_in_a_rules_package_is_noticed_beyond_the_sample(monkeypatch):
-    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 100)
+    monkeypatch.setitem(source_comparison.SAMPLE_SIZES, "custom", 100)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     write("a.csv")
     for banned in ("7", "9999"):
@@ -137,7 +137,7 @@ def test_a_copy_of_the_source_is_compared_once_and_reused(monkeypatch):
     first = load("here/a.csv", store="own")
     shutil.copytree("here", "there", copy_function=shutil.copyfile)
     assert load("there/a.csv", store="own").id == first.id
-    monkeypatch.setattr(comparing, "scan", None)
+    monkeypatch.setattr(source_comparison, "scan", None)
     assert load("there/a.csv", store="own").id == first.id
 
 

@@ -25,7 +25,7 @@ from fastai_memsafe.all import LazyLMDataLoader, compute_lens
 from fastai_memsafe.base import arrays
 from fastai_memsafe.loading.adapters import plan_for
 from fastai_memsafe.loading.epoch import Cursor, Epoch
-from fastai_memsafe.sampling import stream
+from fastai_memsafe.sampling import token_stream
 from fastai_memsafe.sampling.shuffle import Permutation
 from fastai_memsafe.text import corpus
 
@@ -66,7 +66,7 @@ def test_unshuffled_batches_equal_stock(tmp_path_factory, lens, bs, seq_len, wor
     docs = [convert(doc) for doc in counting_docs(lens)]
     dataset = counting_store(tmp_path_factory.mktemp("store"), lens) if kind == "store" else docs
     with pytest.MonkeyPatch.context() as patch:  # so that small data meets what large data does
-        patch.setattr(stream, "MAX_GROUPS", groups)
+        patch.setattr(token_stream, "MAX_GROUPS", groups)
         patch.setattr(corpus, "_READ_TOKENS", read_tokens)
         ours = LazyLMDataLoader(dataset, lens, bs, seq_len, num_workers=workers)
         stock = LMDataLoader(docs, bs=bs, seq_len=seq_len)
@@ -80,7 +80,7 @@ def test_shuffled_batches_are_stock_batches_of_permuted_documents(lens, bs, seq_
     assume(sum(lens) > bs)
     docs = counting_docs(lens)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stream, "MAX_GROUPS", groups)
+        patch.setattr(token_stream, "MAX_GROUPS", groups)
         dl = LazyLMDataLoader(docs, lens, bs, seq_len, shuffle=True, seed=5)
         for epoch in range(2):
             order = Permutation(len(docs), 5, epoch)(np.arange(len(docs)))

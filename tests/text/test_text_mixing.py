@@ -16,7 +16,7 @@ from fastai_memsafe.base.nests import leaves
 from fastai_memsafe.text import corpus
 from fastai_memsafe.text.rnn.classifier import LazySortedDL
 from fastai_memsafe.text.store_splits import mix, random_split
-from fastai_memsafe.text.store_tokenizer import Coder, encoder_for
+from fastai_memsafe.text.store_tokenizer import StoreTokenizer, encoder_for
 from fastai_memsafe.text.stored_dataset import StoredDataset, Task
 from fastai_memsafe.text.transformer.loaders import TASKS
 
@@ -44,11 +44,11 @@ def train_loader(kind, stores, weights):
     store, (train, _) = mix(stores, [random_split(store, 0.1, 1) for store in stores], weights)
     options = {"bs": 4, "shuffle": True, "seed": 3, "num_workers": 0}
     if kind.startswith("rnn"):
-        dataset = StoredDataset(store, Task(Coder(store)), train, split_idx=0)
+        dataset = StoredDataset(store, Task(StoreTokenizer(store)), train, split_idx=0)
         if kind == "rnn":
             return LazyLMDataLoader(dataset, seq_len=16, **options)
         return LazySortedDL(dataset, before_batch=Pad_Chunk(pad_idx=0), **options)
-    task = TASKS[kind](coder=Coder(store, encoder_for(store, gpt_tokenizer(), None)), max_len=32)
+    task = TASKS[kind](coder=StoreTokenizer(store, encoder_for(store, gpt_tokenizer(), None)), max_len=32)
     return task.loader(StoredDataset(store, task, train, split_idx=0), **options)
 
 

@@ -23,7 +23,7 @@ from text_samples import frame, paragraphs, store_bytes, words, write_folder
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 from fastai_memsafe.store import parts, segments
-from fastai_memsafe.text.store import comparing, tokenizing
+from fastai_memsafe.text.store import source_comparison, tokenizing
 from fastai_memsafe.text.tokenizers import vocab
 
 TEXTS = paragraphs(300)
@@ -37,7 +37,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(parts, "MIN_PART_SIZE", 3000)
     monkeypatch.setattr(vocab, "MAX_WORDS_IN_MEMORY", 300)
     monkeypatch.setattr(segments, "SEGMENT_SECONDS", 0)
-    monkeypatch.setitem(comparing.SAMPLE_SIZES, "custom", 0)  # so that a tokenizer counts only new work
+    monkeypatch.setitem(source_comparison.SAMPLE_SIZES, "custom", 0)  # so that a tokenizer counts only new work
 
 
 def quick(texts, path, **options):

@@ -20,7 +20,7 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from fastai_memsafe.all import TokenStore
-from fastai_memsafe.text.store_tokenizer import Coder
+from fastai_memsafe.text.store_tokenizer import StoreTokenizer
 from fastai_memsafe.text.tokenizers import fast_spacy, gigatoken_route, safe_cuts, subword_cache, vocab, word_cache
 from fastai_memsafe.text.tokenizers.encoders import make_encoder
 from fastai_memsafe.text.tokenizers.interface import OPT_OUT, RouteDiffers
@@ -397,7 +397,7 @@ def test_every_copy_of_a_unigram_tokenizer_breaks_ties_as_it_does(make, tmp_path
     assert docs(pickle.loads(pickle.dumps(make_encoder(tok)))([text])) == [expected]
     store = TokenStore.from_texts([text], tmp_path, tok, key="v1", n_workers=0)
     assert store[0].tolist() == expected
-    for coder in (Coder(store), pickle.loads(pickle.dumps(Coder(store)))):
+    for coder in (StoreTokenizer(store), pickle.loads(pickle.dumps(StoreTokenizer(store)))):
         assert coder.encode(text).tolist() == expected
 
 
@@ -475,7 +475,7 @@ def test_a_store_keeps_the_tokenizers_settings(tmp_path, split):
     assert docs(pickle.loads(pickle.dumps(make_encoder(tok)))([text])) == [expected]
     store = TokenStore.from_texts([text], tmp_path, tok, key="v1")
     assert store[0].tolist() == expected
-    for coder in (Coder(store), pickle.loads(pickle.dumps(Coder(store)))):
+    for coder in (StoreTokenizer(store), pickle.loads(pickle.dumps(StoreTokenizer(store)))):
         assert coder.encode(text).tolist() == expected
         settings = coder.hugging_face.settings
         assert [settings[name] for name in ("eos_token_id", "padding_side", "model_max_length")] == [1, "left", 77]

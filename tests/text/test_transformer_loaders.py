@@ -25,7 +25,7 @@ from transformer_samples import (
 )
 
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
-from fastai_memsafe.sampling import selections, stream
+from fastai_memsafe.sampling import selections, token_stream
 from fastai_memsafe.text import corpus
 from fastai_memsafe.text.transformer import framing
 
@@ -39,7 +39,7 @@ def joined(dl, part):
     ("max_len", "valid_pct", "groups"), [(1, 0.25, 2**19), (7, 0.05, 4), (16, 0.5, 7), (5, 0.25, 1)]
 )
 def test_causal_windows_cover_every_token_once(max_len, valid_pct, groups, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_GROUPS", groups)
+    monkeypatch.setattr(token_stream, "MAX_GROUPS", groups)
     if groups < 7:  # as for a store of many millions
         monkeypatch.setattr(corpus, "_KEPT_DOCS", 0)
         monkeypatch.setattr(selections, "_MOST_BITS", 0)

@@ -16,14 +16,21 @@ from fastai.data.block import CategoryBlock
 from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
+from fastai_memsafe.text.factory_arguments import (
+    FromCsvArgs,
+    FromDatasetArgs,
+    FromDfArgs,
+    FromFilesArgs,
+    FromFolderArgs,
+    FromStoreArgs,
+)
 from .loader_pair import LoaderPair
-from ..source_options import CsvInput, DatasetInput, FilesInput, FolderInput, FrameInput, StoreInput
 from ..store.token_store import TokenStore
-from ..store_loaders import StoreDataLoaders
+from ..test_sets import StoreDataLoaders
 
 # %% ../../../nbs/api/text/rnn/factories.ipynb #2206a1de
 def _table_loaders(
-    reading: FilesInput | DatasetInput,
+    reading: FromFilesArgs | FromDatasetArgs,
     table: Any,
     /,
     is_lm: bool = False,  # For a language model, instead of a classifier
@@ -44,7 +51,7 @@ class LazyTextDataLoaders(StoreDataLoaders):
     "Stands in for `TextDataLoaders`."
 
     @classmethod
-    @delegates(FolderInput, keep=True)
+    @delegates(FromFolderArgs, keep=True)
     def from_folder(
         cls,
         path: str | os.PathLike,  # A folder, an archive or a URL; each text is labelled with the name of its folder
@@ -65,12 +72,12 @@ class LazyTextDataLoaders(StoreDataLoaders):
     ) -> Self:
         "Loaders of the text files under `path`."
         kwargs |= {"train": train, "valid": valid, "valid_pct": valid_pct, "seed": seed, "splitter": splitter}
-        reading = FolderInput.take_from(kwargs)
+        reading = FromFolderArgs.take_from(kwargs)
         pair = LoaderPair(is_lm, seq_len, backwards, kwargs, CategoryBlock(vocab=vocab), max_len=max_len)
         return cls._of(pair.loaders(reading.load(path, tok_tfm, text_vocab)))
 
     @classmethod
-    @delegates(FrameInput, keep=True)
+    @delegates(FromDfArgs, keep=True)
     def from_df(
         cls,
         df: pd.DataFrame,
@@ -97,7 +104,7 @@ class LazyTextDataLoaders(StoreDataLoaders):
         kwargs |= {"valid_pct": valid_pct, "seed": seed, "splitter": splitter, "path": path}
         kwargs |= {"text_col": text_col, "label_col": label_col, "valid_col": valid_col}
         kwargs |= {} if tok_text_col == "text" else {"tok_text_col": tok_text_col}
-        reading = FrameInput.take_from(kwargs)
+        reading = FromDfArgs.take_from(kwargs)
         pair = LoaderPair(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len)
         return cls._of(pair.loaders(reading.load(df, tok_tfm, text_vocab, labelled=not is_lm)))
 
@@ -115,10 +122,10 @@ class LazyTextDataLoaders(StoreDataLoaders):
         if kwargs.get("tok_text_col") == "text":
             del kwargs["tok_text_col"]
         kwargs |= {"csv_fname": csv_fname, "header": header, "delimiter": delimiter, "quoting": quoting}
-        return cls._of(_table_loaders(CsvInput.take_from(kwargs), path, **kwargs))
+        return cls._of(_table_loaders(FromCsvArgs.take_from(kwargs), path, **kwargs))
 
     @classmethod
-    @delegates(FilesInput, keep=True)
+    @delegates(FromFilesArgs, keep=True)
     @delegates(_table_loaders, keep=True)
     def from_files(
         cls,
@@ -129,10 +136,10 @@ class LazyTextDataLoaders(StoreDataLoaders):
     ) -> Self:
         "Loaders of the rows of `files`; in a text file each line is a row. The other arguments are as in `from_df`."
         kwargs |= {"text_col": text_col, "label_col": label_col}
-        return cls._of(_table_loaders(FilesInput.take_from(kwargs), files, **kwargs))
+        return cls._of(_table_loaders(FromFilesArgs.take_from(kwargs), files, **kwargs))
 
     @classmethod
-    @delegates(DatasetInput, keep=True)
+    @delegates(FromDatasetArgs, keep=True)
     @delegates(_table_loaders, keep=True)
     def from_dataset(
         cls,
@@ -143,7 +150,7 @@ class LazyTextDataLoaders(StoreDataLoaders):
     ) -> Self:
         "Loaders of the rows of `ds`. The other arguments are as in `from_df`."
         kwargs |= {"text_col": text_col, "label_col": label_col}
-        return cls._of(_table_loaders(DatasetInput.take_from(kwargs), ds, **kwargs))
+        return cls._of(_table_loaders(FromDatasetArgs.take_from(kwargs), ds, **kwargs))
 
     @classmethod
     def from_store(
@@ -171,6 +178,6 @@ class LazyTextDataLoaders(StoreDataLoaders):
         "Loaders of a finished `store`, or of several with one vocabulary. The other arguments are as in `from_files`."
         kwargs |= {"labels": labels, "rules": rules, "weights": weights, "train": train, "valid": valid}
         kwargs |= {"valid_pct": valid_pct, "seed": seed, "splitter": splitter}
-        data = StoreInput.take_from(kwargs).load(store, tok, text_vocab)
+        data = FromStoreArgs.take_from(kwargs).load(store, tok, text_vocab)
         is_lm = labels is None and data.store.labels is None if is_lm is None else is_lm
         return cls._of(LoaderPair(is_lm, seq_len, backwards, kwargs, y_block, label_delim, max_len).loaders(data))

@@ -18,7 +18,7 @@ from ...loading.indexed import has_own
 from ...loading.plan import Windows
 from ...sampling.mixing import MixedLengths, Mixture, Weighted
 from ...sampling.shuffle import Permutation
-from ...sampling.stream import Head, Lengths, Stream
+from ...sampling.token_stream import FirstDocuments, Lengths, TokenStream
 from ..corpus import Corpus, corpus_of, framing_for
 from ..distributed import shard_under_distrib_ctx
 from ..lengths import document_at
@@ -64,15 +64,15 @@ class _FoldedStream(LazyLoader):
                 f"bs={self.bs} needs at least {self.bs + 1}. Use a smaller bs or more text."
             )
 
-    def _stream(self) -> Stream:
+    def _stream(self) -> TokenStream:
         if self.weighted:
             return self._mixed_stream(self.weighted)
         return self._shuffled(self.corpus) if self.shuffle else self.corpus.in_order
 
-    def _shuffled(self, corpus: Lengths) -> Stream:
-        return Stream(corpus, Permutation(len(corpus), self.seed, self.epoch))
+    def _shuffled(self, corpus: Lengths) -> TokenStream:
+        return TokenStream(corpus, Permutation(len(corpus), self.seed, self.epoch))
 
-    def _mixed_stream(self, weighted: Weighted) -> Stream:
+    def _mixed_stream(self, weighted: Weighted) -> TokenStream:
         "Every epoch has the same number of batches, so one whose documents happen to be short draws some more."
         counts, needed = weighted.counts(), self.corpus.n_tokens
         mixture = Mixture(weighted.bounds, counts, self.seed, self.epoch)
@@ -126,8 +126,8 @@ class LazyLMDataLoader(_FoldedStream, LMDataLoader):
             raise IndexError(f"The windows of this loader are numbered from 0 to {self.n - 1}.")
         items, offsets = np.empty((2, windows.size), np.int64)
         for block in blocks(windows.size):
-            pieces = self.corpus.in_order.pieces(self._layout.start(windows.ravel()[block]), width=1)
-            items[block], offsets[block] = pieces.items[pieces.lens > 0], pieces.starts[pieces.lens > 0]
+            excerpts = self.corpus.in_order.excerpts(self._layout.start(windows.ravel()[block]), width=1)
+            items[block], offsets[block] = excerpts.items[excerpts.lens > 0], excerpts.starts[excerpts.lens > 0]
         return items.reshape(windows.shape), offsets.reshape(windows.shape)
 
     def create_item(self, window: int | None) -> tuple:
@@ -136,7 +136,9 @@ class LazyLMDataLoader(_FoldedStream, LMDataLoader):
         if not 0 <= batch < self.n_batches:
             self._check_size()
             raise IndexError(f"There is no window {window or 0} in a loader of {self.n:,}.")
-        corpus = self.corpus if window else Head(self.corpus, self.seq_len + 1)  # fastai tries it on a new loader
+        corpus = (
+            self.corpus if window else FirstDocuments(self.corpus, self.seq_len + 1)
+        )  # fastai tries it on a new loader
         plan = WindowPlan(self, corpus.in_order, self._layout, np.array([row]))
         x, y = next(plan.read(range(batch, batch + 1))).data
         return x[0], y[0]

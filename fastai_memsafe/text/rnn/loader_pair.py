@@ -12,10 +12,10 @@ from typing import Any
 from fastai.data.core import DataLoaders
 from fastai.text.data import Pad_Chunk
 
+from ..factory_arguments import SplitStore
 from ..loader import LOADER_OPTIONS, refuse_unknown
 from .classifier import LazySortedDL
 from .language_model import LazyLMDataLoader
-from ..source_options import SplitStore
 from ..stored_dataset import StoredDataset, Subsets, Task, check_max_len
 from ..targets import Labels, Targets, choose_block
 

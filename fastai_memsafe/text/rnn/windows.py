@@ -15,7 +15,7 @@ from fastai.text.data import LMTensorText
 
 from ...base.ranks import Share
 from ...loading.plan import Batch, Plan, Windows
-from ...sampling.stream import Stream
+from ...sampling.token_stream import TokenStream
 from ..corpus import TokenBlock
 
 # %% ../../../nbs/api/text/rnn/windows.ipynb #78d926e2
@@ -26,7 +26,7 @@ class WindowPlan(Plan):
     n_batches: int
 
     def __init__(
-        self, dl: Any, stream: Stream, windows: Windows, rows: np.ndarray, remake: Callable | None = None
+        self, dl: Any, stream: TokenStream, windows: Windows, rows: np.ndarray, remake: Callable | None = None
     ) -> None:
         self.dl, self.stream, self.windows, self.rows, self.remake = dl, stream, windows, rows, remake
         self.n_batches = windows.n_batches if len(rows) else 0
@@ -40,17 +40,19 @@ class WindowPlan(Plan):
 
     def read(self, numbers: range) -> Iterator[Batch]:
         bs, row_len, seq_len = self.windows
-        read_pieces, held, last = self.dl.corpus.reader(), range(0), self.n_batches - 1
+        read_excerpts, held, last = self.dl.corpus.reader(), range(0), self.n_batches - 1
         per_read = max(self.dl.corpus.tokens_per_read // (max(len(self.rows), 1) * seq_len), 1)
         for number in numbers:
             if number not in held:
                 held = range(number, min(number + per_read, numbers[-1] + 1))
                 width = min(held.stop * seq_len, row_len) - number * seq_len + 1
-                tokens = read_pieces(self.stream.pieces(self.rows * row_len + number * seq_len, width))
+                tokens = read_excerpts(self.stream.excerpts(self.rows * row_len + number * seq_len, width))
                 block = tokens.values.reshape(len(self.rows), width, *tokens.values.shape[1:])
             if number == last and self.rows[-1] == bs - 1:
                 # No batch has the last few tokens, but a wrong length there must be noticed too.
-                read_pieces(self.stream.pieces(np.array([bs * row_len]), min(self.stream.n_tokens - bs * row_len, bs)))
+                read_excerpts(
+                    self.stream.excerpts(np.array([bs * row_len]), min(self.stream.n_tokens - bs * row_len, bs))
+                )
             column = (number - held.start) * seq_len
             data = _inputs_and_targets(block[:, column : column + seq_len + 1], tokens)
             yield Batch(self.remake(data) if self.remake else data, self.rows + number * bs)

@@ -19,12 +19,8 @@ from ...migrations.token_stores import known_fault, with_todays_digests
 from ...store.finished import OVERWRITE
 from ...store.reuse import Build, Mismatch, obtain_store
 from ...store.unfinished import Unfinished
-from fastai_memsafe.text.store.comparing import (
-    Replay,
-    is_custom,
-)
-from .growth import Growth
-from .judging import OTHER_TOKENS, find_mismatch, is_known_source, store_of_same_texts
+from .mismatches import OTHER_TOKENS, find_mismatch, is_known_source, store_of_same_texts
+from .new_documents import NewDocuments
 from fastai_memsafe.text.store.publishing import (
     appended_name,
     appended_names,
@@ -33,6 +29,10 @@ from fastai_memsafe.text.store.publishing import (
 )
 from .request import VOCABULARY, TokenRequest
 from .resuming import announce, open_work, work_serves
+from fastai_memsafe.text.store.source_comparison import (
+    Replay,
+    is_custom,
+)
 from .source_pass import SourcePass, can_reread, write_segments
 from .stored_tokens import StoredTokens
 from fastai_memsafe.text.tokenizers.encoders import (
@@ -125,14 +125,14 @@ class TokenBuild(Build[StoredTokens]):
 
     def append_to(self, store: StoredTokens) -> None:
         self.request.vocab = store.vocab
-        growth = Growth(self.request, store, store.path / ".memsafe-scan", self.only_new)
-        if growth.has_documents or growth.entries:
-            reading = growth.reading()
+        new = NewDocuments(self.request, store, store.path / ".memsafe-scan", self.only_new)
+        if new.has_documents or new.entries:
+            reading = new.reading()
             work = open_work(reading, store.folder, store.id, overwrite=False)
-            if growth.has_documents:
+            if new.has_documents:
                 announce("Appending to the", reading, work)
                 _tokenize(reading, work)
-            publish_appended(growth, reading, work)
+            publish_appended(new, reading, work)
 
 
 def obtain_tokens(request: TokenRequest, path: str | os.PathLike | None, overwrite: bool, append: bool | str) -> Path:

@@ -30,10 +30,9 @@ from ...store.finished import json_digest, own_keys, publish
 from ...store.segments import Segment
 from ...store.shards import MAX_SHARD_FILES, Shard, sha256_of, write_shard
 from ...store.unfinished import Unfinished
-from .collecting import Totals, collect, source_changed
-from .document_index import ROW_SHAPES, IndexWriter
-from .growth import Growth, check_columns
+from .document_index import ROW_SHAPES, IndexWriter, Totals, collect, source_changed
 from .label_types import infer_types
+from .new_documents import NewDocuments, check_columns
 from .request import VOCABULARY, TokenRequest
 from .source_pass import SourcePass
 from .stored_tokens import StoredTokens, store_id
@@ -207,18 +206,18 @@ def _share_tokens(other: StoredTokens, request: TokenRequest, folder: Path) -> d
     return {"tokens.npy": other.manifest.get("checksums", {}).get("tokens.npy")}
 
 # %% ../../../nbs/api/text/store/publishing.ipynb #2a6914f2
-def publish_appended(growth: Growth, reading: SourcePass, work: Unfinished) -> None:
-    "Add the documents of a finished `reading` to the store that `growth` compared."
-    store, request, old = growth.store, growth.request, growth.store.manifest
+def publish_appended(new: NewDocuments, reading: SourcePass, work: Unfinished) -> None:
+    "Add the documents of a finished `reading` to the store that `new` compared."
+    store, request, old = new.store, new.request, new.store.manifest
     tokens = _Tokens(store.vocab)
     with TailWriter(store.folder.work, store, ROW_SHAPES) as columns:
         index = IndexWriter(columns, store.n_tokens, store.has("hashes"))
-        next_position = 0 if growth.stored else store.origin(-1).line + 1
-        totals = _collect_and_report(reading, work, index, next_position) if growth.has_documents else Totals()
+        next_position = 0 if new.stored else store.origin(-1).line + 1
+        totals = _collect_and_report(reading, work, index, next_position) if new.has_documents else Totals()
         if n_new := index.n_docs - len(store):
             _check_like_store(totals.segments, store)
             tokens.check_unknown_words(totals.segments, n_new)
-        columns.append("sources", growth.entries)
+        columns.append("sources", new.entries)
         check_space(store.path, (index.n_tokens - store.n_tokens) * tokens.dtype.itemsize, "")
         for ids in tokens.blocks(totals.segments):
             columns.append("tokens", ids, tokens.dtype)
@@ -237,7 +236,7 @@ def publish_appended(growth: Growth, reading: SourcePass, work: Unfinished) -> N
         manifest["id"] = store_id(manifest, [store.id, *content])
         manifest["generations"] = [*store.generations, index.n_docs]
         manifest["last_appended"] = request.source.describe()
-    if growth.covers_store and request.recipe["source"] and not totals.damaged:  # it is now the store of this source
+    if new.covers_store and request.recipe["source"] and not totals.damaged:  # it is now the store of this source
         reading_settings = {key: value for key, value in request.recipe.items() if key not in VOCABULARY}
         manifest |= _about_source(request) | {"recipe": store.recipe | reading_settings}
     else:

@@ -14,11 +14,11 @@ from ...base.folders import ResultFolder
 from ...store.finished import OVERWRITE
 from ...store.segments import segments_in
 from ...store.unfinished import Unfinished
-from fastai_memsafe.text.store.comparing import (
+from .request import VOCABULARY, TokenRequest
+from fastai_memsafe.text.store.source_comparison import (
     trained_as_in,
     work_differs,
 )
-from .request import VOCABULARY, TokenRequest
 from .source_pass import WHOLE, SourcePass
 
 # %% ../../../nbs/api/text/store/resuming.ipynb #2bee6e64

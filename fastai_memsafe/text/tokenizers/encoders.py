@@ -63,12 +63,15 @@ class SpacyEncoder(Encoder):
         warnings.warn(_DIFFERS.format("fastai"), stacklevel=2)
         return None
 
-    def essence(self) -> object:
+    def identifying_data(self) -> object:
         return self.tok.pipe.__self__.tokenizer.to_bytes(exclude=["vocab"])
 
     def save(self, folder: Path) -> dict[str, Any]:
         settings = {"lang": self.tok.pipe.__self__.lang, "special_toks": list(self.tok.special_toks)}
-        is_stock = self.is_default or SpacyEncoder(SpacyTokenizer(**settings), []).essence() == self.essence()
+        is_stock = (
+            self.is_default
+            or SpacyEncoder(SpacyTokenizer(**settings), []).identifying_data() == self.identifying_data()
+        )
         return {"kind": "spacy", **settings} if is_stock else {"kind": "custom"}
 
 # %% ../../../nbs/api/text/tokenizers/encoders.ipynb #5c242547
@@ -78,7 +81,7 @@ SENTENCEPIECE_FILE = "sentencepiece.model"
 class SentencePieceEncoder(Encoder):
     "fastai's `SentencePieceTokenizer`. The store keeps the trained model."
 
-    def essence(self) -> object:
+    def identifying_data(self) -> object:
         if self.needs_training():
             return [type(self.tok), {name: value for name, value in vars(self.tok).items() if name != "cache_dir"}]
         return [type(self.tok), self.tok.tok.serialized_model_proto()]

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from ...base.sizes import MB
-from .backends import added_ids, added_token_finder, finder, settings_of
+from .backends import added_ids, added_token_finder, definition_of, finder
 from .interface import OPT_OUT, PROBES, Encoded, RouteDiffers, Rule
 from .safe_cuts import QWEN_2_SPLIT, kind_of, stretches
 
@@ -32,7 +32,7 @@ def suits_gigatoken(backend: "tokenizers.Tokenizer") -> bool:
     model, kind = backend.model, kind_of(backend)
     if kind not in ("gpt2", "llama3") or not isinstance(model, models.BPE):
         return False
-    steps = (settings_of(backend.pre_tokenizer) or {}).get("pretokenizers", [{}])
+    steps = (definition_of(backend.pre_tokenizer) or {}).get("pretokenizers", [{}])
     is_qwen = steps[0].get("pattern") == {"Regex": QWEN_2_SPLIT}
     has_affixes = model.continuing_subword_prefix or model.end_of_word_suffix
     has_every_byte = None not in map(model.token_to_id, pre_tokenizers.ByteLevel.alphabet())

@@ -156,7 +156,7 @@ class HuggingFaceEncoder(Encoder):
             return BertCache(self.tok, rule)
         return SubwordCache(self.tok, kind, rule)
 
-    def essence(self) -> object:
+    def identifying_data(self) -> object:
         return [self.definition, _SPLIT] if _SPLIT in self.settings else self.definition
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -115,9 +115,9 @@ class Encoder:
     def identity(self) -> dict[str, str]:
         "Digests of all that decides the tokens."
         rules = [list(map(_described, rules)) for rules in (self.rules, self.post_rules)]
-        return {"tokenizer": digest(_described(self.essence())), "rules": digest(rules)}
+        return {"tokenizer": digest(_described(self.identifying_data())), "rules": digest(rules)}
 
-    def essence(self) -> object:
+    def identifying_data(self) -> object:
         "The part of the tokenizer that decides the tokens."
         return self.tok
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .backends import settings_of
+from .backends import definition_of
 
 if TYPE_CHECKING:
     import tokenizers
@@ -27,7 +27,7 @@ _BYTES = {"type": "ByteLevel", "add_prefix_space": False}
 
 def kind_of(backend: "tokenizers.Tokenizer") -> str | None:
     "How `backend` splits a text, if that is known here."
-    normalizer, splitter = settings_of(backend.normalizer), settings_of(backend.pre_tokenizer) or {}
+    normalizer, splitter = definition_of(backend.normalizer), definition_of(backend.pre_tokenizer) or {}
     added = backend.get_added_tokens_decoder().values()
     if getattr(backend.model, "dropout", None) or (normalizer and any(token.normalized for token in added)):
         return None  # its ids are random, or a search of the raw text would miss an added token

@@ -25,7 +25,7 @@ from ...base.console import say
 from ...identity.hashing import digest
 from ...loading.token_means import IGNORED
 from ...sampling.selections import Selection
-from ..source_options import SplitStore
+from ..factory_arguments import SplitStore
 from ..store.token_store import TokenStore
 from ..stored_dataset import StoredDataset, TextDataset
 from ..tokenizers.encoders import make_encoder
@@ -35,9 +35,8 @@ from ..tokenizers.special_tokens import SpecialTokens
 from .batches import ChatDL
 from .chat_template import ChatTemplate, as_messages, from_json
 from .model import Inputs, TransformerModel, max_positions
-from .noted import Noted
 from .packed_tasks import CausalTask
-from .tasks import TransformerTask, as_inputs, padded
+from .tasks import IdsWithBounds, TransformerTask, as_inputs, padded
 
 # %% ../../../nbs/api/text/transformer/chat.ipynb #756f2033
 @dataclass
@@ -59,17 +58,19 @@ class ChatJoin:
         else:
             chat, *tools = values
             messages = as_messages(chat, "user" if self.has_completion else None)
-        return json.dumps(self.template.pieces(messages, tools and from_json(tools[0] or None)), ensure_ascii=False)
+        return json.dumps(
+            self.template.cut_at_turns(messages, tools and from_json(tools[0] or None)), ensure_ascii=False
+        )
 
 
-def encode_chat(backend: Any, joined: str) -> Noted:
-    "The ids of what `ChatJoin` made. The note has the start and the stop of each of the assistant's turns, in a row."
-    pieces = json.loads(joined)
-    encoding = backend.encode("".join(pieces), add_special_tokens=False)  # the template writes those itself
+def encode_chat(backend: Any, joined: str) -> IdsWithBounds:
+    "The ids of what `ChatJoin` made. The bounds are the start and the stop of each of the assistant's turns."
+    parts = json.loads(joined)
+    encoding = backend.encode("".join(parts), add_special_tokens=False)  # the template writes those itself
     starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-    spans = np.array(list(accumulate(map(len, pieces[:-1]))), np.int64)
+    spans = np.array(list(accumulate(map(len, parts[:-1]))), np.int64)
     spans[::2], spans[1::2] = stops.searchsorted(spans[::2], "right"), starts.searchsorted(spans[1::2])
-    return Noted(np.array(encoding.ids, np.uint32), spans.tolist())
+    return IdsWithBounds(np.array(encoding.ids, np.uint32), spans.tolist())
 
 
 class ChatEncoder(HuggingFaceEncoder):
@@ -81,7 +82,7 @@ class ChatEncoder(HuggingFaceEncoder):
     def encode_plainly(self, texts: Sequence[str]) -> Encoded:
         chats = [encode_chat(self.tok, text) for text in texts]
         ids = np.concatenate([chat.ids for chat in chats])
-        return Encoded(ids, list(map(len, chats)), extras={"target_spans": [chat.note for chat in chats]})
+        return Encoded(ids, list(map(len, chats)), extras={"target_spans": [chat.bounds for chat in chats]})
 
 # %% ../../../nbs/api/text/transformer/chat.ipynb #c2073c91
 @dataclass(kw_only=True)
@@ -160,9 +161,9 @@ class ChatTask(CausalTask):
         inside = ((max(start - first, 1), min(stop - first, self.max_len)) for start, stop in pairs)
         return slice(first, first + self.max_len), [(start, stop) for start, stop in inside if start < stop]
 
-    def _row(self, chat: Noted) -> tuple[np.ndarray, np.ndarray]:
+    def _row(self, chat: IdsWithBounds) -> tuple[np.ndarray, np.ndarray]:
         "A chat's ids and its targets."
-        ids, spans = chat.ids, chat.note
+        ids, spans = chat.ids, chat.bounds
         if self.given_ids and spans:  # padding comes before the first other token, or after the last target
             first = min(int((ids != self.pad_id).argmax()), spans[0])
             ids, spans = ids[first : spans[-1]], [place - first for place in spans]
@@ -174,7 +175,7 @@ class ChatTask(CausalTask):
         return ids, targets
 
     def item(self, document: Any, store: TokenStore | None, doc: int) -> tuple:
-        chat = document if store is None else Noted(document, next(_spans(store, np.array([doc]))))
+        chat = document if store is None else IdsWithBounds(document, next(_spans(store, np.array([doc]))))
         return tuple(TensorText(torch.from_numpy(part.astype(np.int64))) for part in self._row(chat))
 
     def batch(self, dataset: TextDataset, items: np.ndarray) -> tuple:
@@ -184,7 +185,9 @@ class ChatTask(CausalTask):
         docs = dataset.selection.take(items)
         starts, stops = dataset.store.offsets.take(docs, width=2)
         chats = np.split(dataset.store.tokens.gather(starts, stops - starts), (stops - starts).cumsum()[:-1])
-        return self.collate([self._row(Noted(*chat)) for chat in zip(chats, _spans(dataset.store, docs), strict=True)])
+        return self.collate(
+            [self._row(IdsWithBounds(*chat)) for chat in zip(chats, _spans(dataset.store, docs), strict=True)]
+        )
 
     def collate(self, items: Sequence[tuple]) -> tuple:
         rows, targets = zip(*items, strict=True)

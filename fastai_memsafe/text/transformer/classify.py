@@ -23,17 +23,16 @@ from fastai.text.data import TensorText
 from fastcore.basics import listify
 
 from ...sampling.selections import Selection
-from ..source_options import SplitStore
+from ..factory_arguments import SplitStore
 from ..store.token_store import TokenStore
 from ..stored_dataset import StoredDataset, TextDataset
 from ..targets import Labels, Targets, choose_block
 from ..tokenizers.huggingface import is_hugging_face
 from .batches import RowDL
 from .model import TransformerModel, trial_inputs, trial_logits
-from .noted import Noted
 from .pairs import PairEncoder, PairJoin, PairLayout, kept_lengths
 from .pretrained import load_json, load_model
-from .tasks import TransformerTask, padded
+from .tasks import IdsWithBounds, TransformerTask, padded
 
 # %% ../../../nbs/api/text/transformer/classify.ipynb #6d0d1e9d
 def head_classes(id2label: dict) -> list[str] | None:
@@ -127,21 +126,21 @@ class ClassifyTask(TransformerTask):
     def encode(self, text: str, as_stored: bool = False) -> Any:
         return self._encode_pair(json.loads(text)) if isinstance(self.join, PairJoin) else super().encode(text)
 
-    def encode_item(self, item: Any) -> Noted | None:
+    def encode_item(self, item: Any) -> IdsWithBounds | None:
         if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(text, str) for text in item):
             return self._encode_pair(item) if self._takes_pairs else None
         if isinstance(self.join, PairJoin) and not isinstance(item, pd.Series):
             raise TypeError(f"This model takes a pair of texts, such as ('a question', 'an answer'), not {item!r:.60}.")
         return None
 
-    def _encode_pair(self, texts: Sequence[str]) -> Noted:
+    def _encode_pair(self, texts: Sequence[str]) -> IdsWithBounds:
         n_before, n_after = len(self.tokens.before), len(self.tokens.after)
         first, second = (ids[n_before : len(ids) - n_after] for ids in map(self.coder.encode, texts))
-        return Noted(self._layout.joined(first, second), len(first))
+        return IdsWithBounds(self._layout.joined(first, second), len(first))
 
     def item(self, ids: Any, store: TokenStore | None, doc: int) -> tuple:
-        if isinstance(ids, Noted):
-            pair = self._layout.split(ids.ids, ids.note)
+        if isinstance(ids, IdsWithBounds):
+            pair = self._layout.split(ids.ids, ids.bounds)
         elif store is not None and "first_len" in store.extras:
             pair = self._layout.split(ids, store.extras["first_len"][doc])
         elif not self.given_ids or (pair := self._layout.find(self.text_of(ids))) is None:  # type: ignore[assignment]

@@ -18,7 +18,7 @@ from fastcore.basics import listify
 from torch import Tensor
 
 from ...sampling.selections import Everything
-from ..source_options import SplitStore
+from ..factory_arguments import SplitStore
 from ..stored_dataset import StoredDataset, TextDataset
 from .batches import RowDL
 from .model import TransformerModel

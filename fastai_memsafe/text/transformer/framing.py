@@ -18,7 +18,7 @@ from ...base.arrays import ArrayFile, ArrayReader
 from ...base.console import Progress
 from ...base.files import drafted, read_json, write_json
 from ...identity.hashing import digest
-from ...sampling.stream import Pieces
+from ...sampling.token_stream import Excerpts
 from ..corpus import SweptCorpus, TokenBlock
 from ..store.token_store import TokenStore
 from ..stored_dataset import StoredDataset
@@ -152,13 +152,13 @@ class FramedCorpus(SweptCorpus):
     def _framed(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return starts + self.head, stops - starts + (len(self.before) + len(self.after) - self.head - self.tail)
 
-    def _read(self, pieces: Pieces) -> TokenBlock:
+    def _read(self, excerpts: Excerpts) -> TokenBlock:
         n_before, n_after = len(self.before), len(self.after)
-        starts, stops = pieces.starts, pieces.stops
-        lens = np.maximum(pieces.lens - n_before - n_after, 0)  # of what is stored
+        starts, stops = excerpts.starts, excerpts.stops
+        lens = np.maximum(excerpts.lens - n_before - n_after, 0)  # of what is stored
         first, last = (np.clip(place - n_before, 0, lens) for place in (starts, stops))
         kept = last > first
-        stored = self._gather((pieces.addresses + first)[kept], (last - first)[kept]) if kept.any() else first[kept]
+        stored = self._gather((excerpts.addresses + first)[kept], (last - first)[kept]) if kept.any() else first[kept]
         if not n_before and not n_after:
             return TokenBlock(stored, np.int64, TensorText)
         counts = stops - starts

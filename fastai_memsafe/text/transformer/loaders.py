@@ -15,18 +15,18 @@ import pandas as pd
 from fastai.data.core import DataLoaders
 from fastcore.meta import delegates
 
-from ..loader import LOADER_OPTIONS, refuse_unknown
-from fastai_memsafe.text.source_options import (
-    CsvInput,
-    DatasetInput,
-    FilesInput,
-    FolderInput,
-    FrameInput,
+from fastai_memsafe.text.factory_arguments import (
+    FromCsvArgs,
+    FromDatasetArgs,
+    FromDfArgs,
+    FromFilesArgs,
+    FromFolderArgs,
+    FromStoreArgs,
     SplitStore,
-    StoreInput,
 )
-from ..store_loaders import StoreDataLoaders
+from ..loader import LOADER_OPTIONS, refuse_unknown
 from ..stored_dataset import Subsets
+from ..test_sets import StoreDataLoaders
 from ..tokenizers.encoders import make_encoder
 from ..tokenizers.huggingface import HuggingFaceTokenizer
 from ..tokenizers.special_tokens import SpecialTokens
@@ -108,7 +108,7 @@ class LazyTransformerDataLoaders(StoreDataLoaders):
     "Training and validation loaders for a Hugging Face model."
 
     @classmethod
-    @delegates(FolderInput, keep=True)
+    @delegates(FromFolderArgs, keep=True)
     def from_folder(
         cls,
         path: str | os.PathLike,  # Holds text files at any depth, each labelled with the name of its folder
@@ -119,36 +119,36 @@ class LazyTransformerDataLoaders(StoreDataLoaders):
         **kwargs: Any,  # As for `LazyTextDataLoaders`, and the task's own
     ) -> Self:
         "Loaders of the text files under `path`."
-        return cls._from(FolderInput, path, tok, task, max_len, kwargs)
+        return cls._from(FromFolderArgs, path, tok, task, max_len, kwargs)
 
     @classmethod
-    @delegates(FilesInput, keep=True)
+    @delegates(FromFilesArgs, keep=True)
     def from_files(cls, files: Any, tok: Any, *, task: TaskName, max_len: int | None = None, **kwargs: Any) -> Self:
         "Loaders of the rows of `files`: a path or a pattern, or a list of them."
-        return cls._from(FilesInput, files, tok, task, max_len, kwargs)
+        return cls._from(FromFilesArgs, files, tok, task, max_len, kwargs)
 
     @classmethod
-    @delegates(CsvInput, keep=True)
+    @delegates(FromCsvArgs, keep=True)
     def from_csv(
         cls, path: str | os.PathLike, tok: Any, *, task: TaskName, max_len: int | None = None, **kwargs: Any
     ) -> Self:
         "Loaders of the rows of the file `csv_fname` in the folder `path`."
-        return cls._from(CsvInput, path, tok, task, max_len, kwargs)
+        return cls._from(FromCsvArgs, path, tok, task, max_len, kwargs)
 
     @classmethod
-    @delegates(FrameInput, keep=True)
+    @delegates(FromDfArgs, keep=True)
     def from_df(cls, df: pd.DataFrame, tok: Any, *, task: TaskName, max_len: int | None = None, **kwargs: Any) -> Self:
         "Loaders of the rows of `df`."
-        return cls._from(FrameInput, df, tok, task, max_len, kwargs)
+        return cls._from(FromDfArgs, df, tok, task, max_len, kwargs)
 
     @classmethod
-    @delegates(DatasetInput, keep=True)
+    @delegates(FromDatasetArgs, keep=True)
     def from_dataset(cls, ds: Any, tok: Any, *, task: TaskName, max_len: int | None = None, **kwargs: Any) -> Self:
         "Loaders of the rows of a Hugging Face `Dataset`."
-        return cls._from(DatasetInput, ds, tok, task, max_len, kwargs)
+        return cls._from(FromDatasetArgs, ds, tok, task, max_len, kwargs)
 
     @classmethod
-    @delegates(StoreInput, keep=True)
+    @delegates(FromStoreArgs, keep=True)
     def from_store(
         cls,
         store: Any,  # A `TokenStore` or its folder, or a list of them
@@ -159,7 +159,7 @@ class LazyTransformerDataLoaders(StoreDataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders of a finished `store`."
-        return cls._from(StoreInput, store, tok, task, max_len, kwargs)
+        return cls._from(FromStoreArgs, store, tok, task, max_len, kwargs)
 
     @property
     def train_ds(self) -> Any:
@@ -179,7 +179,7 @@ class LazyTransformerDataLoaders(StoreDataLoaders):
         reading = reader.take_from(kwargs)
         reading.join, reading.keeps_empty_rows = task.join, task.keeps_empty_rows
         refuse_unknown(kwargs, LOADER_OPTIONS | {"path", "dl_kwargs"}, "LazyTransformerDataLoaders")
-        if reader is not StoreInput:  # before hours of tokenizing
+        if reader is not FromStoreArgs:  # before hours of tokenizing
             _check_tokenizer(task, None if tok is None else make_encoder(tok).transform())
         dls = _loaders(task, reading.load(source, tok, labelled=task.labelled), kwargs)
         return cls._of(dls)

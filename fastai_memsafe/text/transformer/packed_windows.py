@@ -78,7 +78,7 @@ class WindowDataset(TextDataset):
         "The text of these `windows`, a row each, and how many of each row's tokens are inputs."
         stream, starts = self.corpus.in_order, windows * self.step
         width = self.step + self.task.overlap
-        values = self.corpus.reader()(stream.pieces(starts, width)).values
+        values = self.corpus.reader()(stream.excerpts(starts, width)).values
         if len(values) < len(windows) * width:
             rows = np.zeros((len(windows), width), values.dtype)
             rows[np.arange(width) < (stream.n_tokens - starts)[:, None]] = values

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ...sources.documents import as_text
 from ..tokenizers.backends import added_ids
 from ..tokenizers.huggingface import HuggingFaceEncoder
 from ..tokenizers.interface import Encoded
-from .noted import as_text
 
 # %% ../../../nbs/api/text/transformer/pairs.ipynb #9b6fe7be
 class PairLayout(NamedTuple):
