@@ -123,6 +123,6 @@ def test_a_group_tells_its_timeout(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(hours=7))
     try:
-        assert internals.group_timeout(ranks._gloo_beside(dist.group.WORLD)) == timedelta(hours=7)
+        assert internals.group_timeout(ranks._gloo_beside(dist.group.WORLD)).seconds == 7 * 3600
     finally:
         dist.destroy_process_group()
