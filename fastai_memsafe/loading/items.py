@@ -37,6 +37,8 @@ def _has_dtype(value: Any) -> bool:
 class _Columns:
     "What a `dataset` holds for each item. `len` is 0 for one that can only be iterated."
 
+    is_self_contained = False  # Whether the items are known to follow from the columns alone
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
@@ -156,6 +158,8 @@ class _Pipelines(Items):
 
 class _Tabular(Items):
     "fastai's `TabularPandas`, whose frame has been processed already."
+
+    is_self_contained = True
 
     def collections(self) -> list[Any]:
         return [self.dataset.items[name] for name in self.dataset.all_col_names]

@@ -19,7 +19,7 @@ import torch
 from fastai.data.load import DataLoader
 
 from ..base.internals import worker_settings
-from ..base.nests import batch_size, leaves
+from ..base.nests import batch_size, leaves, possible_sizes
 from ..base.ranks import Share
 from ..identity.hashing import bytes_of
 from .plan import NO_ITEMS, Batch, Plan
@@ -71,6 +71,8 @@ class CountedPlan(IterablePlan):
         self.keeps_checksum = False
         self.earlier_marks: dict[int, int] = {}  # Those that an earlier attempt reached, and that this one must pass
         self.n_read = 0  # The items so far, in all shares, that lay beyond every earlier one
+        self.settle_size: Callable[[Any], int] = batch_size  # Asked about the first batch that has two `possible_sizes`
+        self._lists_hold_items: bool | None = None
 
     def count_items(self) -> int:
         return self.n_read
@@ -88,22 +90,29 @@ class CountedPlan(IterablePlan):
             checks = self.keeps_checksum or self.share.world > 1
             self.mark = (count, checksum_of(batch.data, self.mark[1]) if checks else 0)
             if self.earlier_marks.get(count, self.mark[1]) != self.mark[1]:
-                raise self._changed()
+                raise _changed(max(self.earlier_marks))
             yield batch if self.has_positions else batch._replace(idxs=None)
         if self.mark[0] < max(self.earlier_marks, default=0):
-            raise self._changed()
+            raise _changed(max(self.earlier_marks))
 
     def _rows(self) -> Iterator[Batch]:
         stop = 0
         for data in self.source:
-            start, stop = stop, stop + batch_size(data)
+            start, stop = stop, stop + self._size_of(data)
             yield Batch(data, np.arange(start, stop))
 
-    def _changed(self) -> ValueError:
-        return ValueError(
-            f"Cannot resume: the items differ from those of the first attempt, within the first "
-            f"{max(self.earlier_marks)} batches. Pass the same items, or `resume=False` to start again."
-        )
+    def _size_of(self, data: Any) -> int:
+        sizes = possible_sizes(data)
+        if len(sizes) > 1 and self._lists_hold_items is None:
+            self._lists_hold_items = self.settle_size(data) == sizes[-1]
+        return sizes[-1 if self._lists_hold_items else 0]
+
+# %% ../../nbs/api/loading/iterables.ipynb #eb607d80
+def _changed(n_batches: int) -> ValueError:
+    return ValueError(
+        f"Cannot resume: the items differ from those of the first attempt, within the first {n_batches} batches. "
+        "Pass the same items, or `resume=False` to start again."
+    )
 
 
 def checksum_of(data: Any, checksum: int = 0) -> int:
@@ -129,7 +138,7 @@ class WatchedPlan(CountedPlan):
     def _rows(self) -> Iterator[Batch]:
         with self._watching():
             for batch in super()._rows():
-                idxs = self._take_kept(batch_size(batch.data)) if self._n_items else batch.idxs
+                idxs = self._take_kept(self._size_of(batch.data)) if self._n_items else batch.idxs
                 yield self._with_missing(batch.data, idxs)
         if self._skipped or self._errors:
             yield self._with_missing(None, NO_ITEMS)

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     skipped: np.ndarray = NO_ITEMS  # The positions that raised `SkipItemException`
     number: int = 0  # Its place in this rank's share of the epoch
     errors: tuple[tuple[int, str], ...] = ()  # The position and the error of each item that could not be loaded
+    checksum: int = 0  # Of `data` as it was loaded, if a plan has taken one
 
 
 class Windows(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from fastcore.basics import detuplify, getcallable
 from torch import Tensor
 
-from ..base.nests import batch_size, map_leaves
+from ..base.nests import has_rows, map_leaves, possible_sizes
 from ..loading.plan import Batch
 from ..loading.token_means import IGNORED
 from .learner_step import Step, cpu_copy, map_tensors, tensors_in, to_cpu
@@ -44,9 +44,7 @@ class PassInfo(NamedTuple):
     run_trial: Callable[[Callable], Any] | None = None  # Does the work of `PredBatch.at_other_size`
 
 # %% ../../nbs/api/preds/batch.ipynb #61451c93
-class PredBatch:
-    "One batch's results. Each is worked out when first read, and is a CPU tensor that stays valid when kept."
-
+class _Rows:
     def __init__(
         self,
         loaded: Batch,  # The batch's place in the pass
@@ -56,6 +54,7 @@ class PredBatch:
         info: PassInfo | None = None,
     ) -> None:
         self.number = loaded.number
+        self.checksum = loaded.checksum
         self.step = step
         self.info = info or PassInfo(ListReader())
         self.raw = (step.pred, step.yb, step.loss if len(step.yb) else None)  # TTA leaves these as they are
@@ -93,35 +92,28 @@ class PredBatch:
         return classes if -output.ndim <= axis < output.ndim and len(classes) == output.shape[axis] else None
 
     @cached_property
-    def inputs(self) -> Any:
-        "What the model was given."
-        return detuplify(cpu_copy(self._xb))
+    def _size(self) -> int:
+        "The number of positions, if a part of the batch has that many rows or entries."
+        parts = [*self._xb, *self.step.yb]
+        if self._idxs is not None and any(len(self._idxs) in possible_sizes([part]) for part in parts):
+            return len(self._idxs)
+        return _size_by_output(possible_sizes(parts), self.raw[0], self.info.lists.per_item)
 
-    @cached_property
-    def targs(self) -> Any:
-        "The targets, or `None` if the loader has none."
-        return detuplify(cpu_copy(self.step.yb))
+# %% ../../nbs/api/preds/batch.ipynb #7b36d986
+def _size_by_output(sizes: list[int], output: Any, per_item: bool | None) -> int:
+    "That one of a batch's possible `sizes` for which the model's `output` has rows."
+    fitting = [size for size in sizes if has_rows(output, size)] or sizes[:1]
+    if len(fitting) == 1 or per_item is not None:
+        return fitting[-1 if per_item else 0]
+    if isinstance(output, list) and all(isinstance(entry, Mapping) for entry in output):
+        return len(output)
+    raise ValueError(
+        f"A batch is a list of {sizes[1]} tensors with {sizes[0]} rows each, and the model's output did not show what "
+        f"they are. Pass `per_item=True` if each is an item, or `per_item=False` if they are {sizes[1]} inputs."
+    )
 
-    @cached_property
-    def preds(self) -> Any:
-        "The model's activated output, or the output of the chosen layers."
-        return to_cpu(self.device_preds)
-
-    @cached_property
-    def decoded(self) -> Any:
-        "The model's output as the loss function decodes it: classes, for a classifier."
-        return to_cpu(self.device_decoded)
-
-    @cached_property
-    def token_losses(self) -> Tensor:
-        "The unreduced loss, a row an item: for a language model, a value a token. It is 0 where the target is -100."
-        return self._token_losses.cpu()
-
-    @cached_property
-    def losses(self) -> Tensor:
-        "Each item's loss."
-        return self.device_losses.cpu()
-
+# %% ../../nbs/api/preds/batch.ipynb #f7a3b314
+class _OnDevice(_Rows):
     @cached_property
     def device_preds(self) -> Any:
         "`preds` on the model's device, for a reducer that keeps a small part of them."
@@ -154,34 +146,16 @@ class PredBatch:
         trial = partial(self.at_other_size, lambda batch: batch.raw[0])
         return isinstance(output, tuple | list) and self.info.lists.is_per_item((), output, len(self), trial)
 
-    @property
-    def window_length(self) -> int:
-        "The number of tokens in each row of a language model's batch."
-        return self.step.xb[0].shape[1]
-
     def at_other_size(self, fn: Callable[["PredBatch"], Any]) -> Any:
         "What `fn` makes of this batch if it is predicted again with another number of rows."
         if self.info.run_trial is None:
             raise ValueError("This batch cannot be predicted again.")
         return self.info.run_trial(fn)
 
-    def with_other_length(self) -> "PredBatch":
-        "This batch of a language model with a token fewer or more in each row. The model is not run for it."
-        return _CutWindows(self)
-
-    @cached_property
-    def _size(self) -> int:
-        "The number of positions, if a part of the batch has that many rows or entries."
-        parts = [*self._xb, *self.step.yb]
-        if self._idxs is not None:
-            for part in parts:
-                if len(self._idxs) == batch_size([part]) or (isinstance(part, list) and len(self._idxs) == len(part)):
-                    return len(self._idxs)
-        return batch_size(parts)
-
     @cached_property
     def _token_losses(self) -> Tensor:
-        loss, n_rows = self.step.unreduced_loss(), batch_size(self.step.yb)
+        loss, sizes = self.step.unreduced_loss(), possible_sizes(self.step.yb)
+        n_rows = sizes[0] if len(sizes) == 1 else len(self)
         if loss.numel() % n_rows:
             raise ValueError(
                 f"With `reduction='none'` the loss function returned {loss.numel()} values for {n_rows} items. "
@@ -198,6 +172,49 @@ class PredBatch:
         return map_tensors(
             lambda t: t.clone() if t.untyped_storage().data_ptr() in storages else t, _apply(act, output)
         )
+
+# %% ../../nbs/api/preds/batch.ipynb #5376e90a
+class PredBatch(_OnDevice):
+    "One batch's results. Each is worked out when first read, and is a CPU tensor that stays valid when kept."
+
+    @cached_property
+    def inputs(self) -> Any:
+        "What the model was given."
+        return detuplify(cpu_copy(self._xb))
+
+    @cached_property
+    def targs(self) -> Any:
+        "The targets, or `None` if the loader has none."
+        return detuplify(cpu_copy(self.step.yb))
+
+    @cached_property
+    def preds(self) -> Any:
+        "The model's activated output, or the output of the chosen layers."
+        return to_cpu(self.device_preds)
+
+    @cached_property
+    def decoded(self) -> Any:
+        "The model's output as the loss function decodes it: classes, for a classifier."
+        return to_cpu(self.device_decoded)
+
+    @cached_property
+    def token_losses(self) -> Tensor:
+        "The unreduced loss, a row an item: for a language model, a value a token. It is 0 where the target is -100."
+        return self._token_losses.cpu()
+
+    @cached_property
+    def losses(self) -> Tensor:
+        "Each item's loss."
+        return self.device_losses.cpu()
+
+    @property
+    def window_length(self) -> int:
+        "The number of tokens in each row of a language model's batch."
+        return self.step.xb[0].shape[1]
+
+    def with_other_length(self) -> "PredBatch":
+        "This batch of a language model with a token fewer or more in each row. The model is not run for it."
+        return _CutWindows(self)
 
 # %% ../../nbs/api/preds/batch.ipynb #19d41250
 class _CutWindows(PredBatch):

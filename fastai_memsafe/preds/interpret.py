@@ -48,11 +48,62 @@ class _CountsIfAny(ConfusionCounts):
     def result(self) -> Any:
         return self.error or super().result()
 
-# %% ../../nbs/api/preds/interpret.ipynb #1d0f2d4d
+# %% ../../nbs/api/preds/interpret.ipynb #3b6ac469
 _MAX_NAMED_CLASSES = 50  # beyond this a plot's texts overlap, and each takes kilobytes and milliseconds
 
 
-class StreamedInterpretation(ClassificationInterpretation):
+class _Reports(ClassificationInterpretation):
+    _counts: Any  # The confusion matrix, or the reason why there is none
+
+    def confusion_matrix(self) -> np.ndarray:
+        "The counts, true classes in rows."
+        if isinstance(self._counts, str):
+            raise NotSingleLabelError(self._counts)
+        return self._counts.copy()
+
+    def plot_confusion_matrix(
+        self,
+        normalize: bool = False,  # Whether to show each true class's shares instead of counts
+        title: str = "Confusion matrix",
+        cmap: str = "Blues",
+        norm_dec: int = 2,  # The decimals of a share
+        plot_txt: bool | None = None,  # Whether cells hold numbers; by default, if there are few classes
+        **kwargs: Any,  # For `plt.figure`
+    ) -> None:
+        "As in fastai, but with many classes the axes number them, and a colour bar replaces the cells' numbers."
+        if plot_txt is not None or len(self.vocab) <= _MAX_NAMED_CLASSES:
+            with mpl.rc_context({"text.parse_math": False}):  # a class called "$5-$10" is not a formula
+                super().plot_confusion_matrix(normalize, title, cmap, norm_dec, plot_txt in (None, True), **kwargs)
+            return
+        counts, ax = self.confusion_matrix(), plt.figure(**kwargs).gca()
+        shown = counts / counts.sum(1, keepdims=True).clip(min=1) if normalize else counts
+        plt.colorbar(ax.imshow(shown, cmap=cmap), ax=ax)
+        ax.set(title=title, xlabel="Predicted", ylabel="Actual")
+
+    def plot_top_losses(self, k: Any, largest: bool = True, **kwargs: Any) -> None:
+        "Show the `k` items with the largest or smallest loss."
+        with mpl.rc_context({"text.parse_math": False}):
+            super().plot_top_losses(k, largest, **kwargs)
+
+    def print_classification_report(self) -> None:
+        "Print scikit-learn's report."
+        counts = self.confusion_matrix()
+        actual, predicted = counts.nonzero()
+        report = classification_report(
+            actual,
+            predicted,
+            sample_weight=counts[actual, predicted],
+            labels=range(len(self.vocab)),
+            target_names=[str(name) for name in self.vocab],
+        )
+        print(re.sub(r" +(\d+)\.0$", _whole_support, report, flags=re.M))
+
+
+def _whole_support(match: re.Match) -> str:
+    return f" {match[1]:>{len(match[0]) - 1}}"  # weighted rows come out as "12.0"
+
+# %% ../../nbs/api/preds/interpret.ipynb #1d0f2d4d
+class StreamedInterpretation(_Reports):
     "Stands in for `ClassificationInterpretation`. Make one with `from_learner`."
 
     def __init__(self, learn: Learner, dl: Any, losses: Tensor, counts: Any, act: Callable | None = None) -> None:
@@ -109,50 +160,3 @@ class StreamedInterpretation(ClassificationInterpretation):
             return losses, idxs
         held = self.dl.items
         return losses, idxs, held.iloc[idxs.tolist()] if hasattr(held, "iloc") else L(held[i] for i in idxs.tolist())
-
-    def confusion_matrix(self) -> np.ndarray:
-        "The counts, true classes in rows."
-        if isinstance(self._counts, str):
-            raise NotSingleLabelError(self._counts)
-        return self._counts.copy()
-
-    def plot_confusion_matrix(
-        self,
-        normalize: bool = False,  # Whether to show each true class's shares instead of counts
-        title: str = "Confusion matrix",
-        cmap: str = "Blues",
-        norm_dec: int = 2,  # The decimals of a share
-        plot_txt: bool | None = None,  # Whether cells hold numbers; by default, if there are few classes
-        **kwargs: Any,  # For `plt.figure`
-    ) -> None:
-        "As in fastai, but with many classes the axes number them, and a colour bar replaces the cells' numbers."
-        if plot_txt is not None or len(self.vocab) <= _MAX_NAMED_CLASSES:
-            with mpl.rc_context({"text.parse_math": False}):  # a class called "$5-$10" is not a formula
-                super().plot_confusion_matrix(normalize, title, cmap, norm_dec, plot_txt in (None, True), **kwargs)
-            return
-        counts, ax = self.confusion_matrix(), plt.figure(**kwargs).gca()
-        shown = counts / counts.sum(1, keepdims=True).clip(min=1) if normalize else counts
-        plt.colorbar(ax.imshow(shown, cmap=cmap), ax=ax)
-        ax.set(title=title, xlabel="Predicted", ylabel="Actual")
-
-    def plot_top_losses(self, k: Any, largest: bool = True, **kwargs: Any) -> None:
-        "Show the `k` items with the largest or smallest loss."
-        with mpl.rc_context({"text.parse_math": False}):
-            super().plot_top_losses(k, largest, **kwargs)
-
-    def print_classification_report(self) -> None:
-        "Print scikit-learn's report."
-        counts = self.confusion_matrix()
-        actual, predicted = counts.nonzero()
-        report = classification_report(
-            actual,
-            predicted,
-            sample_weight=counts[actual, predicted],
-            labels=range(len(self.vocab)),
-            target_names=[str(name) for name in self.vocab],
-        )
-        print(re.sub(r" +(\d+)\.0$", _whole_support, report, flags=re.M))
-
-
-def _whole_support(match: re.Match) -> str:
-    return f" {match[1]:>{len(match[0]) - 1}}"  # weighted rows come out as "12.0"

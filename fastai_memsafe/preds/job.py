@@ -46,9 +46,6 @@ class RowReducer(Reducer):
         return True
 
 # %% ../../nbs/api/preds/job.ipynb #dd2cee8e
-_ALONE = "Or pass `shard=False` to predict on this rank alone."
-
-
 class Job:
     "One call for predictions: `loop` over `plan`. Anything in `settings` also decides the rows."
 
@@ -86,84 +83,91 @@ class Job:
                 reducer.update(batch)
 
         with self.cleanup:
-            self.ranks.run(partial(self._prepare, reducers))
+            self.ranks.run(partial(_prepare, self, reducers))
             if self.ranks.share.world > 1:
-                self._check_same("weights", partial(weights_digest, self.loop.learn.model))
-                self._check_same("items", lambda: (items_digest(self.plan), repr(batching_of(self.plan))))
+                _check_same(self, "weights", partial(weights_digest, self.loop.learn.model))
+                _check_same(self, "items", lambda: (items_digest(self.plan), repr(batching_of(self.plan))))
             for reducer in reducers:
                 if isinstance(reducer, RowReducer):
                     reducer.begin(self)
-            wanted = self._wanted(reducers)
-            self._predict(predict, deliver, wanted)
+            wanted = _wanted(self, reducers)
+            _predict(self, predict, deliver, wanted)
             if not self.plan.seekable:
-                self._check_same("items", lambda: self.plan.mark)
-            self._collect_errors(whole_pass=wanted is None)
-            results = [self._result(reducer) for reducer in reducers]
+                _check_same(self, "items", lambda: self.plan.mark)
+            _collect_errors(self, whole_pass=wanted is None)
+            results = [_result(self, reducer) for reducer in reducers]
             warn_of_failures(self.errors)
             return results
 
-    def _wanted(self, reducers: list[Any]) -> Wanted | None:
-        "Which batches have to be predicted; `None` for all."
-        if not all(isinstance(reducer, RowReducer) and not reducer.is_empty for reducer in reducers):
-            return None
-        sampled = set() if self.plan.seekable else {number for replay in self.replays for number in replay.samples}
-        return lambda number, positions: number in sampled or any(reducer.lacks(positions) for reducer in reducers)
+# %% ../../nbs/api/preds/job.ipynb #b4f2d499
+def _wanted(job: Job, reducers: list[Any]) -> Wanted | None:
+    "Which batches have to be predicted; `None` for all."
+    if not all(isinstance(reducer, RowReducer) and not reducer.is_empty for reducer in reducers):
+        return None
+    sampled = set() if job.plan.seekable else {number for replay in job.replays for number in replay.samples}
+    return lambda number, positions: number in sampled or any(reducer.lacks(positions) for reducer in reducers)
 
-    def _predict(self, predict: Callable[..., None], deliver: Deliver, wanted: Wanted | None) -> None:
-        "Predict the `wanted` batches, once some finished ones have come out as they did before."
 
-        def deliver_and_check(batch: PredBatch) -> None:
-            deliver(batch)
-            for replay in self.replays:
-                replay.in_stream(self.loop, self.plan, batch)
+def _predict(job: Job, predict: Callable[..., None], deliver: Deliver, wanted: Wanted | None) -> None:
+    "Predict the `wanted` batches, once some finished ones have come out as they did before."
 
-        for replay in self.replays if self.plan.seekable else ():
-            self.ranks.run(partial(replay.run, self.loop, self.plan, self.stateful))
-        self.ranks.run(partial(predict, deliver if self.plan.seekable else deliver_and_check, wanted))
+    def deliver_and_check(batch: PredBatch) -> None:
+        deliver(batch)
+        for replay in job.replays:
+            replay.in_stream(job.loop, job.plan, batch)
 
-    def _collect_errors(self, whole_pass: bool) -> None:
-        dropped = self.loop.dropped
-        if dropped.drops_errors:
-            shares = self.ranks.run(lambda: (list(dropped.errors.values()), dropped.n_rows, whole_pass))
-            self.errors = sorted(error for errors, _, _ in shares for error in errors)
-            if all(whole for _, _, whole in shares):  # or else the reducers know more
-                check_failures(self.errors, sum(n_rows for _, n_rows, _ in shares))
+    for replay in job.replays if job.plan.seekable else ():
+        job.ranks.run(partial(replay.run, job.loop, job.plan, job.stateful))
+    job.ranks.run(partial(predict, deliver if job.plan.seekable else deliver_and_check, wanted))
 
-    def _prepare(self, reducers: list[Any]) -> None:
-        shared = self.ranks.share.world > 1
-        if not self.plan.has_positions:
-            if any(getattr(reducer, "needs_positions", False) for reducer in reducers):
-                raise ValueError(UNKNOWN_POSITIONS)
-            if shared:
-                raise ValueError(f"Ranks cannot share a loader that shuffles or samples. Pass a plain one. {_ALONE}")
-        if shared and self.stateful and not self.plan.windows:
-            raise ValueError(
-                "The model has a `reset` method, so each batch may depend on the one before, and only a language "
-                f"model's loader can be split by row. Predict in one process. {_ALONE}"
-            )
-        for reducer in reducers:
-            reducer.reset()
-            if shared and not isinstance(reducer, RowReducer):
-                _check_merges(reducer)
 
-    def _check_same(self, what: str, find: Callable[[], Any]) -> None:
-        if len(set(self.ranks.run(find))) > 1:
-            remedy = {
-                "weights": "Load the same checkpoint on every rank",
-                "items": "Give every rank the whole dataset, and seed the split",
-            }
-            raise ValueError(
-                f"The ranks have different {what}, so their rows cannot be joined. {remedy[what]}. {_ALONE}"
-            )
+def _collect_errors(job: Job, whole_pass: bool) -> None:
+    dropped = job.loop.dropped
+    if dropped.drops_errors:
+        shares = job.ranks.run(lambda: (list(dropped.errors.values()), dropped.n_rows, whole_pass))
+        job.errors = sorted(error for errors, _, _ in shares for error in errors)
+        if all(whole for _, _, whole in shares):  # or else the reducers know more
+            check_failures(job.errors, sum(n_rows for _, n_rows, _ in shares))
 
-    def _result(self, reducer: Any) -> Any:
-        if self.ranks.share.world == 1 or isinstance(reducer, RowReducer):
-            return reducer.result()
-        # Every rank merges the same copies in the same order, and so gets the same bits.
-        merged, *others = map(pickle.loads, self.ranks.run(partial(cloudpickle.dumps, reducer)))
-        for other in others:
-            merged.merge(other)
-        return merged.result()
+# %% ../../nbs/api/preds/job.ipynb #80b1cf24
+_ALONE = "Or pass `shard=False` to predict on this rank alone."
+
+
+def _prepare(job: Job, reducers: list[Any]) -> None:
+    shared = job.ranks.share.world > 1
+    if not job.plan.has_positions:
+        if any(getattr(reducer, "needs_positions", False) for reducer in reducers):
+            raise ValueError(UNKNOWN_POSITIONS)
+        if shared:
+            raise ValueError(f"Ranks cannot share a loader that shuffles or samples. Pass a plain one. {_ALONE}")
+    if shared and job.stateful and not job.plan.windows:
+        raise ValueError(
+            "The model has a `reset` method, so each batch may depend on the one before, and only a language "
+            f"model's loader can be split by row. Predict in one process. {_ALONE}"
+        )
+    for reducer in reducers:
+        reducer.reset()
+        if shared and not isinstance(reducer, RowReducer):
+            _check_merges(reducer)
+
+
+def _check_same(job: Job, what: str, find: Callable[[], Any]) -> None:
+    if len(set(job.ranks.run(find))) > 1:
+        remedy = {
+            "weights": "Load the same checkpoint on every rank",
+            "items": "Give every rank the whole dataset, and seed the split",
+        }
+        raise ValueError(f"The ranks have different {what}, so their rows cannot be joined. {remedy[what]}. {_ALONE}")
+
+
+def _result(job: Job, reducer: Any) -> Any:
+    if job.ranks.share.world == 1 or isinstance(reducer, RowReducer):
+        return reducer.result()
+    # Every rank merges the same copies in the same order, and so gets the same bits.
+    merged, *others = map(pickle.loads, job.ranks.run(partial(cloudpickle.dumps, reducer)))
+    for other in others:
+        merged.merge(other)
+    return merged.result()
 
 
 def _check_merges(reducer: Any) -> None:

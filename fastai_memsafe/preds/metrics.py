@@ -72,7 +72,7 @@ class TorchMetric(Metric):
         if self.act is not None:
             pred = self.act(pred)
         elif self.classifies:
-            pred, targ = self._probabilities(pred, targ, learn.loss_func), targ.long()
+            pred, targ = _probabilities(pred, targ, learn.loss_func, self.binary), targ.long()
         pred, targ = learn.to_detach((pred, targ), cpu=False)
         if not isinstance(pred, Tensor) or not isinstance(targ, Tensor):
             raise TypeError(f"{self.name} needs one output and one target. Pick the output with `act=`.")
@@ -97,17 +97,18 @@ class TorchMetric(Metric):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"metric": _on_cpu(state["metric"])}
 
-    def _probabilities(self, pred: Tensor, targ: Tensor, loss_func: Any) -> Tensor:
-        if isinstance(loss_func, nn.CrossEntropyLoss):
-            pred = pred.softmax(1)
-        elif isinstance(loss_func, nn.BCEWithLogitsLoss):
-            pred = pred.sigmoid()
-        else:
-            pred = getcallable(loss_func, "activation")(pred)
-        if pred.numel() == targ.numel():
-            return pred
-        pred = pred.movedim(class_axis(loss_func), 1)
-        return pred[:, 1] if self.binary and pred.shape[1] == 2 else pred
+# %% ../../nbs/api/preds/metrics.ipynb #c72df997
+def _probabilities(pred: Tensor, targ: Tensor, loss_func: Any, binary: bool) -> Tensor:
+    if isinstance(loss_func, nn.CrossEntropyLoss):
+        pred = pred.softmax(1)
+    elif isinstance(loss_func, nn.BCEWithLogitsLoss):
+        pred = pred.sigmoid()
+    else:
+        pred = getcallable(loss_func, "activation")(pred)
+    if pred.numel() == targ.numel():
+        return pred
+    pred = pred.movedim(class_axis(loss_func), 1)
+    return pred[:, 1] if binary and pred.shape[1] == 2 else pred
 
 
 def _parts(metric: Any) -> list[Any]:
@@ -218,14 +219,13 @@ class ReduceMetrics(Reducer):
     def result(self) -> dict[str, Any]:
         return {name: _plain(metric.value) if self.n_batches else None for name, metric in self.metrics.items()}
 
-
+# %% ../../nbs/api/preds/metrics.ipynb #cb678411
 def _accumulate(metric: Any, batch: PredBatch) -> None:
     step = batch.step
     may_ignore = batch.info.token_targets or isinstance(step.x, Mapping)
     is_mean = isinstance(metric, AvgLoss | AvgMetric)
-    if not isinstance(metric, CorpusBLEUMetric) and (
-        may_ignore or (batch.info.own_windows and is_mean)
-    ):  # BLEU needs rows
+    needs_rows = isinstance(metric, CorpusBLEUMetric)
+    if not needs_rows and (may_ignore or (batch.info.own_windows and is_mean)):
         accumulate_over_tokens(metric, step)
         return
     if type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate):

@@ -179,7 +179,7 @@ class ConfusionCounts(Reducer):
             self.counts = self.counts + counts[:-1].reshape(self.counts.shape)
         return self.counts
 
-
+# %% ../../nbs/api/preds/reducers.ipynb #18f1e7ad
 def _stray_error(what: str, n_classes: int) -> ValueError:
     return ValueError(
         f"{what}, but the model has {n_classes} classes. "

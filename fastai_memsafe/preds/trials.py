@@ -14,20 +14,10 @@ from typing import Any
 
 import numpy as np
 from fastcore.foundation import L
-from torch import Tensor
+
+from ..base.nests import has_rows
 
 # %% ../../nbs/api/preds/trials.ipynb #a00c223f
-def _has_rows(value: Any, n_rows: int) -> bool:
-    "Whether `value` can be one output of a batch of `n_rows` items."
-    if isinstance(value, Tensor | np.ndarray):
-        return value.shape[:1] == (n_rows,)
-    if isinstance(value, Mapping):
-        return all(_has_rows(part, n_rows) for part in value.values())
-    if isinstance(value, tuple | list | L):
-        return len(value) == n_rows or all(_has_rows(part, n_rows) for part in value)
-    return value is None
-
-
 def other_rows(n_rows: int) -> np.ndarray:
     "The rows of a batch of `n_rows` that make its trial batch: one fewer, or one more if that would leave under two."
     return np.arange(n_rows - 1 if n_rows > 2 else n_rows + 1) % n_rows
@@ -42,7 +32,7 @@ def pick_rows(part: Any, rows: np.ndarray, n_rows: int) -> Any:
     kind = tuple if isinstance(part, tuple) else list
     if len(part) != n_rows:
         return kind(pick_rows(value, rows, n_rows) for value in part)
-    if all(_has_rows(value, n_rows) for value in part):
+    if all(has_rows(value, n_rows) for value in part):
         raise ValueError("The batch itself has a list that could hold items or inputs.")
     return kind(part[row] for row in rows)
 
@@ -65,7 +55,7 @@ class ListReader:
 
     def _decide(self, place: tuple, entries: Sequence, trial: Trial | None) -> bool:
         n_rows, is_tuple = len(entries), isinstance(entries, tuple)
-        if not all(_has_rows(entry, n_rows) for entry in entries):
+        if not all(has_rows(entry, n_rows) for entry in entries):
             return not is_tuple or bool(self.per_item) or isinstance(entries[0], str | Mapping)
         if self.per_item is not None and not is_tuple:
             return self.per_item

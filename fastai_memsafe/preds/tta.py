@@ -104,11 +104,12 @@ class _Augmenter:
                 raise _StartAgain
         preds = undo_flips(self.dl, batch)
         if self.sums is not None:
-            preds = torch.maximum(self._earlier(batch), preds) if self.use_max else self._earlier(batch) + preds
+            earlier = _earlier(self.sums, batch)
+            preds = torch.maximum(earlier, preds) if self.use_max else earlier + preds
         sums.put([batch.idxs.numpy(), preds.numpy()])
 
     def _blend(self, batch: PredBatch) -> PredBatch:
-        plain, augmented = batch.preds, self._earlier(batch)
+        plain, augmented = batch.preds, _earlier(self.sums, batch)
         if self.use_max:
             batch.preds = torch.maximum(plain, augmented)
         elif self.beta is None:
@@ -119,18 +120,17 @@ class _Augmenter:
         batch.step = _BlendedStep(batch.step, plain, batch.preds)
         return batch
 
-    def _earlier(self, batch: PredBatch) -> Tensor:
-        "What the earlier passes made of `batch`."
-        record = self.sums.get() if self.sums else None
-        if record is None or not np.array_equal(record.arrays[0], batch.idxs):
-            raise ValueError(
-                "The passes of TTA got different items. Use a loader that skips and samples the same ones."
-            )
-        earlier = record.arrays[1]
-        if earlier.shape != batch.preds.shape:
-            shapes = f"{earlier.shape} and {tuple(batch.preds.shape)}"
-            raise ValueError(f"The passes of TTA gave a batch the shapes {shapes}. Augment to the validation size.")
-        return torch.from_numpy(earlier)
+# %% ../../nbs/api/preds/tta.ipynb #32996817
+def _earlier(sums: Spool | None, batch: PredBatch) -> Tensor:
+    "What the earlier passes made of `batch`."
+    record = sums.get() if sums else None
+    if record is None or not np.array_equal(record.arrays[0], batch.idxs):
+        raise ValueError("The passes of TTA got different items. Use a loader that skips and samples the same ones.")
+    earlier = record.arrays[1]
+    if earlier.shape != batch.preds.shape:
+        shapes = f"{earlier.shape} and {tuple(batch.preds.shape)}"
+        raise ValueError(f"The passes of TTA gave a batch the shapes {shapes}. Augment to the validation size.")
+    return torch.from_numpy(earlier)
 
 # %% ../../nbs/api/preds/tta.ipynb #e22685f4
 @patch

@@ -212,7 +212,7 @@ def test_an_earlier_result_stays_until_the_new_one_is_complete(tmp_path):
         gc.collect()
         learn.get_preds_streamed(reducer=ToDisk(tmp_path))
     left = {*os.listdir(tmp_path)} - {".memsafe-lock"}
-    assert left == {"notes.txt", "manifest.json", "idxs.npy", "preds.npy", "targs.npy"}
+    assert left == {"notes.txt", "manifest.json", "batch_checksums.npy", "idxs.npy", "preds.npy", "targs.npy"}
 
 
 @pytest.mark.parametrize("name", ["preds.npy", "idxs.npy", "manifest.json"])

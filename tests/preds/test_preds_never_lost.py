@@ -110,17 +110,21 @@ def is_killed_at(moment, job):
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("kind, is_first", [*((kind, False) for kind in OUTPUTS), ("files", True)])
-def test_a_kill_at_any_file_operation_loses_nothing(kind, is_first, tmp_path):
-    "Unless it is the first, the job reopens a result in which one item is repaired, one changed and one broken."
+@pytest.mark.parametrize(
+    "kind, start", [*((kind, "result") for kind in OUTPUTS), ("files", "nothing"), ("files", "result and notes")]
+)
+def test_a_kill_at_any_file_operation_loses_nothing(kind, start, tmp_path):
+    "The job reopens any earlier result, in which one item is repaired, one changed and one broken."
     numbers, before, after = Numbers(tmp_path / "data", n=4), tmp_path / "before", tmp_path / "after"
     before.mkdir()
-    if not is_first:
+    if "result" in start:
         numbers.edit(1, "x")
         numbers.predict(OUTPUTS[kind](before))
         for position, text in (1, "1"), (2, "7"), (3, "x"):
             numbers.edit(position, text)
     numbers.predict(OUTPUTS[kind](after))
+    for folder in (before, after) if "notes" in start else ():
+        (folder / "out" / "notes.txt").write_text("mine")
     old, new = contents(before), contents(after)
     for moment in itertools.count(1):
         folder = shutil.copytree(before, tmp_path / str(moment))
@@ -131,8 +135,9 @@ def test_a_kill_at_any_file_operation_loses_nothing(kind, is_first, tmp_path):
             assert contents(folder) in (old, new), moment
         elif kind == "disk":
             assert len(load_preds(folder / "out")) == 3 and contents(folder) == new, moment
-        else:
-            assert contents(folder) in (old, new) or any("UNFINISHED" in path.name for path in contents(folder)), moment
+        elif (found := contents(folder)) not in (old, new, {} if kind == "files" else new):
+            assert "notes" in start and found.pop(Path("out/UNFINISHED-run-the-job-again.txt")) == b"", moment
+            assert found.items() <= old.items() or found.items() <= new.items(), moment
         numbers.predict(output)
         assert contents(folder) == new, moment
     assert moment > 20 and contents(folder) == new != old
@@ -211,14 +216,17 @@ def test_a_new_set_of_files_leaves_those_that_were_corrected(tmp_path):
     assert sorted(os.listdir(tmp_path / "out")) == ["monday1", "tuesday0", "tuesday1", "tuesday2"]
 
 
-def test_a_table_replaces_another_programs_file_unless_it_resumes(tmp_path):
-    learn, path = points(), tmp_path / "out.csv"
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_table_replaces_another_programs_file_only_when_asked(resume, tmp_path):
+    learn, path, seen = points(), tmp_path / "out.csv", Batches()
     path.write_text("mine")
-    with pytest.raises(FileExistsError, match=r"out\.csv"):
-        learn.get_preds_streamed(reducer=ToTable(path, resume=True))
-    interrupt(learn, None, reducer=ToTable(path))
-    assert path.read_text() == "mine"
-    assert len(read(learn.get_preds_streamed(reducer=ToTable(path, resume=True)))) == 23
+    with pytest.raises(FileExistsError, match=r"out\.csv.*overwrite=True"):
+        learn.get_preds_streamed(reducer=ToTable(path, resume=resume), cbs=seen)
+    interrupt(learn, None, reducer=ToTable(path, overwrite=True))
+    assert path.read_text() == "mine" and seen.numbers == []
+    assert len(read(learn.get_preds_streamed(reducer=ToTable(path, resume=resume, overwrite=True)))) == 23
+    (tmp_path / "empty.csv").touch()
+    assert len(read(learn.get_preds_streamed(reducer=ToTable(tmp_path / "empty.csv", resume=resume)))) == 23
 
 
 @pytest.mark.parametrize("finished", [False, True])
@@ -390,13 +398,67 @@ def number_by_id(row):
     return number_in(f"{row.id}.txt")
 
 
+def by_id(numbers, dataset=ById, **columns):
+    frame = pd.DataFrame({"id": [str(path.with_suffix("")) for path in numbers.paths], **columns})
+    numbers.dl = TfmdDL(dataset(frame), bs=2, num_workers=0)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("kind", OUTPUTS)
 @pytest.mark.parametrize("dataset", [ById, lambda frame: Datasets(frame, [[number_by_id]])])
-def test_a_column_of_paths_shows_the_files_that_a_dataset_opens_by_id(dataset, tmp_path):
+def test_a_changed_file_that_the_dataset_opens_by_id_is_predicted_again(dataset, kind, finished, tmp_path):
+    numbers = Numbers(tmp_path / "data", n=14)
+    by_id(numbers, dataset)
+    numbers.edit(1, "x")
+    numbers.predict(OUTPUTS[kind](tmp_path)) if finished else numbers.interrupt(OUTPUTS[kind](tmp_path), at=6)
+    for edits, expected in ({7: "1"}, [3] + [6] * (not finished)), ({1: "1", 0: "5", 11: "2"}, [0, 5]), ({}, []):
+        for position, text in edits.items():
+            numbers.edit(position, text)
+        result = numbers.predict(OUTPUTS[kind](tmp_path, resume=True))
+        assert numbers.seen.numbers == expected
+        assert_same(preds_of(result), numbers.fresh())
+
+
+@pytest.mark.posix
+def test_workers_check_the_finished_batches_and_other_data_is_refused(tmp_path):
     numbers = Numbers(tmp_path / "data")
-    frame = pd.DataFrame({"id": [str(path.with_suffix("")) for path in numbers.paths]})
-    numbers.dl = TfmdDL(dataset(frame.assign(file=frame.id + ".txt")), bs=2, num_workers=0)
+    by_id(numbers)
+    numbers.dl = numbers.dl.new(num_workers=2)
     numbers.predict(ToDisk(tmp_path / "out"))
     numbers.edit(7, "1")
-    result = numbers.predict(ToDisk(tmp_path / "out", resume=True))
+    saved = numbers.predict(ToDisk(tmp_path / "out", resume=True))
     assert numbers.seen.numbers == [3]
+    assert_same(saved.preds, numbers.fresh())
+    for position in range(8):
+        numbers.edit(position, "9")
+    with pytest.raises(ValueError, match="every finished batch now loads with other values"):
+        numbers.predict(ToDisk(tmp_path / "out", resume=True))
+
+
+@pytest.mark.parametrize("names_its_own", [False, True])
+def test_only_a_dataset_that_reads_unnamed_files_is_loaded_again(names_its_own, tmp_path, monkeypatch):
+    numbers, others, loads = Numbers(tmp_path / "data", n=40), Numbers(tmp_path / "other", n=40), []
+    by_id(numbers, file=(numbers if names_its_own else others).paths)
+    numbers.predict(ToDisk(tmp_path / "out"))
+    numbers.edit(7, "1")
+    monkeypatch.setattr(Path, "read_text", lambda *args, read=Path.read_text, **kw: loads.append(1) or read(*args, **kw))
+    result = numbers.predict(ToDisk(tmp_path / "out", resume=True))
+    assert numbers.seen.numbers == [3] and (len(loads) < 40) == names_its_own
     assert_same(preds_of(result), numbers.fresh())
+
+
+class Noisy(ById):
+    def __getitem__(self, i):
+        return (number_by_id(self.frame.iloc[i]) + torch.rand(4),)
+
+
+def test_files_that_are_opened_by_id_and_changed_at_random_must_be_named(tmp_path):
+    numbers = Numbers(tmp_path / "data")
+    by_id(numbers, Noisy)
+    numbers.interrupt(ToDisk(tmp_path / "out"))
+    with pytest.raises(ValueError, match="give the dataset the paths"):
+        numbers.predict(ToDisk(tmp_path / "out", resume=True))
+    by_id(numbers, Noisy, file=numbers.paths)
+    numbers.interrupt(ToDisk(tmp_path / "out"))
+    numbers.edit(2, "7")
+    assert len(numbers.predict(ToDisk(tmp_path / "out", resume=True))) == 8 and numbers.seen.numbers == [1, 3]

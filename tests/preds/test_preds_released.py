@@ -1,11 +1,14 @@
 """Results of earlier releases, finished or not, are reused where they are still right."""
 
+import io
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from preds_learners import Batches
 from test_preds_never_lost import contents
@@ -22,6 +25,21 @@ pytestmark = [
     pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the fixtures hold hashes of Python 3.11's bytecode"),
     pytest.mark.filterwarnings("ignore:Left out"),
 ]
+
+
+BOOKKEEPING = ("item_ledger.npy", "batch_checksums.npy")
+
+
+def is_same(name, old, fresh):
+    "The fixtures' floats were rounded by another processor."
+    if name.suffix == ".csv":
+        old, fresh = (re.split(rb"(\d\.\d+)", text) for text in (old, fresh))
+        return old[::2] == fresh[::2] and np.allclose(*(list(map(float, parts[1::2])) for parts in (old, fresh)))
+    if name.suffix != ".npy":
+        return old == fresh
+    old, fresh = (np.load(io.BytesIO(data)) for data in (old, fresh))
+    is_equal = np.allclose if old.dtype.kind == "f" else np.array_equal
+    return (old.dtype, old.shape) == (fresh.dtype, fresh.shape) and is_equal(old, fresh)
 
 
 class Released:
@@ -49,7 +67,7 @@ class Released:
     def is_right(self):
         self.predict(self.fresh, resume=False)
         old, fresh = contents(self.folder), contents(self.fresh)
-        return all(old[name] == fresh[name] for name in fresh if name.name != "item_ledger.npy")
+        return all(is_same(name, old[name], fresh[name]) for name in fresh if name.name not in BOOKKEEPING)
 
 
 @pytest.fixture(autouse=True)

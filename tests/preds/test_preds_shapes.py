@@ -46,6 +46,30 @@ def test_a_detector_gives_a_row_an_item(bs, stream, tmp_path):
     assert [row.tolist() for row in pd.read_parquet(table).scores] == [row["scores"].tolist() for row in expected]
 
 
+class TwoViews(nn.Linear):
+    def forward(self, views):
+        return views[0].mean(2) - views[1].mean(2)
+
+
+def test_the_model_shows_whether_a_streams_list_holds_inputs_or_items():
+    first, second = torch.rand(2, 7, 5, 5)  # in batches of 3 and of 1, a view has the shape of an image
+    stream = [(list(views),) for views in zip(first.split(3), second.split(3), strict=True)]
+    learn = points(TwoViews(1, 1), nn.MSELoss())
+    assert_same(learn.get_preds_streamed(dl=stream)[0], learn.model([first, second]))
+    texts = [torch.rand(4 + i, 5) for i in range(5)]
+    learn.model.forward = lambda texts: torch.stack([text.mean(0) for text in texts])
+    assert_same(learn.get_preds_streamed(dl=[(texts[:3],), (texts[3:],)])[0], learn.model(texts))
+
+
+def test_a_list_that_comes_out_as_it_went_in_is_refused_until_told():
+    learn, images = points(nn.Linear(1, 1), nn.MSELoss()), torch.rand(4, 3, 5, 5)
+    learn.model.forward = lambda images: [2 * image for image in images]
+    stream = [(list(pair),) for pair in images.split(2)]
+    with pytest.raises(ValueError, match="per_item=True"):
+        learn.get_preds_streamed(dl=stream)
+    assert_same(learn.get_preds_streamed(dl=stream, per_item=True)[0], 2 * images)
+
+
 class BestBoxes(nn.Linear):
     "Its output for `n` items is `n` tensors of `n` rows, whether those are an item's boxes or a head's scores."
 

@@ -105,8 +105,7 @@ class DefaultColumns:
         assert self.classes is not None
         decoded = batch.decoded.numpy()
         if decoded.dtype != bool:
-            return self.classes.take(
-                decoded if decoded.ndim == 1 else decoded.argmax(1)
-            )  # torch's losses do not decode
+            numbers = decoded if decoded.ndim == 1 else decoded.argmax(1)  # torch's losses do not decode
+            return self.classes.take(numbers)
         offsets = np.concatenate([[0], decoded.sum(1).cumsum()]).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, self.classes.take(decoded.nonzero()[1]))

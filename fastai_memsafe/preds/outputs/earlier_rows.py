@@ -6,18 +6,20 @@
 __all__ = ['Start', 'EarlierRows']
 
 # %% ../../../nbs/api/preds/outputs/earlier_rows.ipynb #96325e12
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...identity.evidence import Identity
 from ...loading.plan import NO_ITEMS
 from ...migrations.predictions import upgrade_output
-from ..job_identity import CONTENT, DATE, NAME, code_digest, identity_of, item_stamps
-from ..naming import namer_of
+from ..job_identity import code_digest, identity_of, item_stamps
 from .journal import Ledger, Status, journals_in
 from .published import load_ledger
 from .samples import cannot_resume
+from .stale_rows import drop_stale, is_complete
 
 if TYPE_CHECKING:
     from fastai_memsafe.preds.outputs.resumable import Resumable
@@ -33,6 +35,31 @@ class Start(NamedTuple):
     has_same_code: bool
     was_copied: bool  # Whether all the items' files have new dates
 
+
+def _check_same(path: Path, identity: Identity, earlier: dict[str, Any]) -> None:
+    if differences := identity.differences(Identity.from_json(earlier["identity"])):
+        first, *others = (part for part, _ in differences)
+        cause = f"{first} differ from those it was begun with" + "".join(f", as do {part}" for part in others)
+        details = [f"{part}: {change}" for part, change in differences if change != "changed"]
+        raise cannot_resume(path, cause + (f" ({'; '.join(details)})" if details else ""))
+
+
+def _start_afresh(output: "Resumable", description: dict[str, Any]) -> None:
+    output.check_place()
+    output.folder.clear_work()
+    output.ledger = Ledger()
+    output.start_journal(description)
+
+
+def _reopen(output: "Resumable", manifest: dict[str, Any], ledger: Ledger, has_row: np.ndarray) -> None:
+    "Begin new work with what the `ledger` of the published result still vouches for."
+    _start_afresh(output, manifest["job"])
+    output.log(ledger.where(Status.SKIPPED), status=Status.SKIPPED)
+    output.log(ledger.where(Status.FAILED), status=Status.FAILED, errors=ledger.failures())
+    samples, checksums = list(ledger.samples.items()), list(enumerate(ledger.checksums))
+    output.log(NO_ITEMS, samples=samples, checksums=checksums, classes=ledger.classes)
+    output.carry_over(manifest, has_row, ledger.status == Status.PREDICTED)
+
 # %% ../../../nbs/api/preds/outputs/earlier_rows.ipynb #90c52187
 class EarlierRows:
     "Finds the rows that `output` has from before, and begins its new attempt with those that are still right."
@@ -43,22 +70,20 @@ class EarlierRows:
         settings = {"the TTA settings": self.job.settings, **output.settings()}
         self.identity = identity_of(self.job.loop, self.plan, len(output.stamps) > 0, **settings)
         code = code_digest(self.job.loop, self.plan) if output.resume else None
-        self.description = {"identity": self.identity.to_json(), "code": code}
+        self.description = {
+            "identity": self.identity.to_json(),
+            "code": code,
+            "cpu": torch.backends.cpu.get_cpu_capability(),
+        }
         self.has_same_code, self.was_copied = True, False
 
     def take_over(self) -> Start:
         output = self.output
         upgrade_output(output, self.description)
         if not (output.resume and (self._take_work() or self._take_result())):
-            self._start_afresh(self.description)
-        is_complete = not output.attempt or self._is_complete(output.ledger)
-        return Start(output.ledger, output.stamps, output.attempt, is_complete, self.has_same_code, self.was_copied)
-
-    def _start_afresh(self, description: dict[str, Any]) -> None:
-        self.output.check_place()
-        self.output.folder.clear_work()
-        self.output.ledger = Ledger()
-        self.output.start_journal(description)
+            _start_afresh(output, self.description)
+        is_done = not output.attempt or is_complete(self.plan, output.ledger)
+        return Start(output.ledger, output.stamps, output.attempt, is_done, self.has_same_code, self.was_copied)
 
     def _take_work(self) -> bool:
         "Carry on with unfinished work, if there is any."
@@ -66,12 +91,12 @@ class EarlierRows:
         descriptions = (entry.note["job"] for entry in output.entries(*journals) if "job" in entry.note)
         if not (earlier := next(descriptions, None)) or not any(len(e.positions) for e in output.entries(*journals)):
             return False
-        self._check_same(earlier)
+        _check_same(output.path, self.identity, earlier)
         output.check_place()
         for entry in output.entries(*journals):
             is_lost = entry.note.get("status") == Status.PREDICTED and not output.is_intact(entry)
             ledger.add(entry._replace(note=entry.note | {"status": Status.MISSING}) if is_lost else entry)
-        self._drop_stale(ledger)
+        self._drop_stale(ledger, earlier)
         output.ledger = ledger
         output.start_journal(earlier)
         if self.was_copied:  # so that a later edit stands out again
@@ -85,60 +110,16 @@ class EarlierRows:
         manifest = output.folder.manifest() if self.plan.seekable else None  # a stream's items are not known yet
         if not manifest or "job" not in manifest or not (ledger := load_ledger(output.folder.path, manifest)):
             return False
-        self._check_same(manifest["job"])
+        _check_same(output.path, self.identity, manifest["job"])
         has_row = ledger.status == Status.PREDICTED
         output.check_published(manifest, ledger)
-        self._drop_stale(ledger)
-        if self._is_complete(ledger):
+        self._drop_stale(ledger, manifest["job"])
+        if is_complete(self.plan, ledger):
             output.ledger, output.attempt = ledger, ""
             return True
-        self._start_afresh(manifest["job"])
-        output.log(ledger.where(Status.SKIPPED), status=Status.SKIPPED)
-        output.log(ledger.where(Status.FAILED), status=Status.FAILED, errors=ledger.failures())
-        output.log(NO_ITEMS, samples=list(ledger.samples.items()), classes=ledger.classes)
-        output.carry_over(manifest, has_row, ledger.status == Status.PREDICTED)
+        _reopen(output, manifest, ledger, has_row)
         return True
 
-    def _check_same(self, earlier: dict[str, Any]) -> None:
-        if differences := self.identity.differences(Identity.from_json(earlier["identity"])):
-            first, *others = (part for part, _ in differences)
-            cause = f"{first} differ from those it was begun with" + "".join(f", as do {part}" for part in others)
-            details = [f"{part}: {change}" for part, change in differences if change != "changed"]
-            raise cannot_resume(self.output.path, cause + (f" ({'; '.join(details)})" if details else ""))
+    def _drop_stale(self, ledger: Ledger, earlier: dict[str, Any]) -> None:
         self.has_same_code = earlier["code"] in (None, self.description["code"])
-
-    def _drop_stale(self, ledger: Ledger) -> None:
-        "Mark as missing every item that has to be predicted again."
-        self.was_copied = len(self.output.stamps) > 0 and self._drop_changed(ledger)
-        if not self.job.loop.dropped.drops_skipped:
-            ledger.status[ledger.status == Status.SKIPPED] = Status.MISSING
-        for position in ledger.where(Status.FAILED).tolist():
-            if self.plan.can_load(position):  # a stream's items are all tried again as they are read
-                ledger.status[position] = Status.MISSING
-            self.job.ranks.check_in()
-        if self.job.stateful and not self._is_complete(ledger):  # each batch builds on the one before
-            ledger.status[:] = Status.MISSING
-
-    def _drop_changed(self, ledger: Ledger) -> bool:
-        "Mark as missing the items whose files have changed. Returns whether the files were copied."
-        known = np.flatnonzero(ledger.status[: len(ledger.stamps)])
-        now, has_row = self.output.stamps[known], ledger.status[known] == Status.PREDICTED
-        differs = now != ledger.stamps[known]
-        is_other = differs[:, NAME] & (now[:, NAME] != 0) & has_row  # a file that is gone has no name
-        if has_row.any() and differs[has_row, CONTENT].all():
-            is_other = has_row
-        if is_other.any():
-            [name] = namer_of(self.plan)(first := known[is_other][:1]) or first
-            raise cannot_resume(
-                self.output.path, f"the items differ, as {name} is not the item that was predicted there"
-            )
-        was_copied = bool(has_row.any() and differs[has_row, DATE].all())
-        changed = known[differs[:, CONTENT] | (differs[:, DATE] & ~(was_copied & has_row))]
-        ledger.status[changed] = Status.MISSING
-        stale = [number for number in ledger.samples if np.isin(self.job.whole_plan.positions(number), changed).any()]
-        ledger.samples = {number: sample for number, sample in ledger.samples.items() if number not in stale}
-        return was_copied
-
-    def _is_complete(self, ledger: Ledger) -> bool:
-        n_known = int(np.count_nonzero(ledger.status))
-        return self.plan.seekable and (n_known > 0 or not self.plan.n_rows) and n_known >= self.plan.count_items()
+        self.was_copied = drop_stale(self.output, ledger, same_processor=earlier["cpu"] == self.description["cpu"])

@@ -8,6 +8,7 @@ __all__ = ['Finisher']
 # %% ../../../nbs/api/preds/outputs/finish.ipynb #dff4956f
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,20 @@ from .row_files import ColumnLayout, Places, RowFiles
 _CHUNK_ROWS = 2**15
 
 
+def _positions(keep: np.ndarray) -> Iterator[np.ndarray]:
+    starts = range(0, len(keep), _CHUNK_ROWS)
+    return filter(len, (start + np.flatnonzero(keep[start : start + _CHUNK_ROWS]) for start in starts))
+
+
+def _places(table: RowFiles, keep: np.ndarray, name: str) -> Iterator[Places]:
+    "The places of the rows to `keep` of column `name`, for about a million values at a time."
+    for idxs in _positions(keep):
+        places = table.places(name, idxs)
+        edges = np.flatnonzero(np.diff(places.shapes.prod(1).cumsum() // MB)) + 1
+        for first, stop in pairwise([0, *edges.tolist(), len(idxs)]):
+            yield Places(*(part[first:stop] for part in places))
+
+# %% ../../../nbs/api/preds/outputs/finish.ipynb #d796749e
 class Finisher:
     "Makes finished files of the rows of `table` that are to be kept."
 
@@ -34,17 +49,15 @@ class Finisher:
         remedy: str,  # What to advise if the disk is too small
         check_in: Callable[[], None] = lambda: None,  # Called during a long copy, so that waiting ranks do not time out
     ) -> None:
-        self.table = table
-        self.keep = keep
-        self.remedy = remedy
-        self.check_in = check_in
+        self.table, self.keep, self.remedy, self.check_in = table, keep, remedy, check_in
+        self._places = partial(_places, table, keep)
         self.n_rows = int(np.count_nonzero(keep))
         self.files: dict[str, Path] = {}  # By the name that each is to get
 
     def run(self) -> dict[str, Any]:
         "Write the `files`. Returns the description that `read_fields` needs."
         table = self.table
-        self._write("idxs", np.int64, (), self._positions())
+        self._write("idxs", np.int64, (), _positions(self.keep))
         ragged = [name for name in table.columns if name in table.ragged]
         for name, column in table.columns.items():
             if name in ragged:
@@ -55,18 +68,6 @@ class Finisher:
                 self._close_gaps(name, column)
         table.close()  # Windows cannot rename an open file
         return {"n_rows": self.n_rows, "fields": table.fields or {}, "ragged": ragged}
-
-    def _positions(self) -> Iterator[np.ndarray]:
-        starts = range(0, len(self.keep), _CHUNK_ROWS)
-        return filter(len, (start + np.flatnonzero(self.keep[start : start + _CHUNK_ROWS]) for start in starts))
-
-    def _places(self, name: str) -> Iterator[Places]:
-        "The places of the rows of column `name`, for about a million values at a time."
-        for idxs in self._positions():
-            places = self.table.places(name, idxs)
-            edges = np.flatnonzero(np.diff(places.shapes.prod(1).cumsum() // MB)) + 1
-            for first, stop in pairwise([0, *edges.tolist(), len(idxs)]):
-                yield Places(*(part[first:stop] for part in places))
 
     def _write(self, name: str, dtype: DTypeLike, row_shape: Any, chunks: Iterable[np.ndarray]) -> None:
         self.files[f"{name}.npy"] = path = self.table.folder / f"{name}.npy"

@@ -6,6 +6,7 @@
 __all__ = ['Status', 'JournalEntry', 'journals_in', 'entries_in', 'Ledger']
 
 # %% ../../../nbs/api/preds/outputs/journal.ipynb #023c4bbe
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from enum import IntEnum
@@ -34,7 +35,7 @@ class JournalEntry(NamedTuple):
     positions: np.ndarray
     stamps: np.ndarray  # Of these items, or no rows
     arrays: Sequence[np.ndarray]  # The output's own, as is the note's "rows"
-    note: dict[str, Any]  # May have "status", "rows", "errors", "samples", "classes", "mark" and "job"
+    note: dict[str, Any]  # May have "status", "rows", "errors", "samples", "checksums", "classes", "mark" and "job"
 
     def put(self, journal: Spool) -> None:
         journal.put([self.positions, self.stamps, *self.arrays], self.note)
@@ -60,6 +61,7 @@ class Ledger:
         self.stamps = NO_STAMPS
         self.errors: dict[int, ItemError] = {}
         self.samples: dict[int, dict[str, Any]] = {}  # By batch number: the fields of a `Replayed`
+        self.checksums = array("Q")  # By batch number: the checksum of the batch as it was loaded, or 0
         self.marks: dict[int, int] = {}  # For a stream, the values that `Plan.mark` had
         self.classes: list | None = None
 
@@ -73,6 +75,9 @@ class Ledger:
             self.stamps[positions] = entry.stamps
         self.errors.update((error[0], ItemError(*error)) for error in note.get("errors", ()))
         self.samples.update(note.get("samples", ()))
+        for number, checksum in note.get("checksums", ()):
+            self.checksums.extend([0] * (number + 1 - len(self.checksums)))
+            self.checksums[number] = checksum
         self.marks.update([note["mark"]] if "mark" in note else ())
         self.classes = note.get("classes", self.classes)
 

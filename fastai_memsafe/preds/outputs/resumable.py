@@ -24,6 +24,7 @@ from ...loading.plan import NO_ITEMS
 from ..batch import PredBatch
 from ..dropped import ItemError, check_failures
 from ..job import Job, RowReducer
+from ..job_identity import needs_checksums
 from .earlier_rows import EarlierRows, Start
 from .journal import JournalEntry, Ledger, Status, entries_in, journals_in
 from .published import replace_ledger, save_ledger
@@ -82,65 +83,16 @@ class Output(RowReducer):
         "The published result."
         raise NotImplementedError
 
-# %% ../../../nbs/api/preds/outputs/resumable.ipynb #d56c798e
+# %% ../../../nbs/api/preds/outputs/resumable.ipynb #abc296cc
 _SYNC_SECONDS = 30
 
 
-class Resumable(Output):
-    "An output that can carry on after any stop."
-
-    _journal: Spool | None
+class _Journaled(Output):
     ledger: Ledger
     stamps: np.ndarray  # Of the items' files as they are now
     attempt: str  # The start of the names of this attempt's journals
-
-    def begin(self, job: Job) -> None:
-        if self.path.resolve() in job.folders:
-            raise ValueError(f"Two reducers write to {self.path}. Give each its own folder or file.")
-        job.folders.add(self.path.resolve())
-        job.cleanup.callback(self._forget_job, set(vars(self)))
-        self.job, self._journal, self._news = job, None, dict[str, Any]()
-        self.prepare()
-        start: Start = job.ranks.lead(self._open)
-        self.ledger, self.stamps, self.attempt = start.ledger, start.stamps, start.attempt
-        self._done = self.ledger.status != Status.MISSING if self.ledger.status.any() else None
-        self._is_complete, self._was_copied = start.is_complete, start.was_copied
-        job.replays.append(self._replay(start.has_same_code))
-        job.plan.keep_marks(self.ledger.marks)
-        job.ranks.run(self._join)
-
-    def lacks(self, positions: np.ndarray) -> bool:
-        if self._is_complete or self._done is None:
-            return not self._is_complete
-        return not (len(positions) and positions.max() < len(self._done) and self._done[positions].all())
-
-    @property
-    def is_empty(self) -> bool:
-        return self._done is None and not self._is_complete
-
-    def update(self, batch: PredBatch) -> None:
-        if not self.lacks(batch.idxs.numpy()):
-            return
-        number = self.job.number_among_all(batch.number)
-        if is_sampled(number):
-            self._news["samples"] = [(number, vars(take_sample(batch, with_names=not len(self.stamps))))]
-        if self.ledger.classes is None and batch.classes is not None:
-            self._news["classes"] = batch.classes
-        self.write(batch)
-        if time.monotonic() > self._sync_due:
-            self._sync()
-
-    def result(self) -> Any:
-        if self.attempt:
-            is_shared = self.job.ranks.share.world > 1  # or else publishing syncs all that it needs
-            self.job.ranks.run(partial(self.end_journal, durably=is_shared))
-            self.job.ranks.lead(self._finish)
-        elif self._was_copied:
-            self.job.ranks.lead(self._record_dates)
-        result = self.load()
-        self.job.errors = result.errors
-        self.job.ranks.run(lambda: None)  # rank 0 holds the lock until every rank has opened this very result
-        return result
+    _journal: Spool | None
+    _news: dict[str, Any]  # What the next entry with rows has to note beside them
 
     def start_journal(self, description: dict[str, Any]) -> None:
         "Begin this attempt's first journal, on rank 0, with the `description` of the job."
@@ -170,6 +122,27 @@ class Resumable(Output):
         self.log(positions, arrays, status=Status.PREDICTED, rows=rows, **self._news)
         self._news = {}
 
+    def _open_journal(self) -> None:
+        path = self.folder.work / f"{self.attempt}-{self.job.ranks.share.rank:06}"
+        self._journal = self.job.cleanup.enter_context(closing(Spool(path.open("w+b"))))
+
+    def _log_gaps(self, positions: np.ndarray, errors: list[ItemError]) -> None:
+        if (lacking := self.ledger.lacks_row(positions)).any():
+            self.log(positions[lacking], status=Status.FAILED if errors else Status.SKIPPED, errors=errors)
+
+    def _sync(self) -> None:
+        assert self._journal
+        self.sync()
+        self._journal.sync()
+        self._sync_due = time.monotonic() + _SYNC_SECONDS
+
+    def _sync_after_error(self, kind: type[BaseException] | None, *details: Any) -> None:
+        if kind is not None:
+            with suppress(OSError, ValueError):  # the disk is full or the file closed: the first error says more
+                self._sync()
+
+# %% ../../../nbs/api/preds/outputs/resumable.ipynb #3f61625a
+class _Publishing(_Journaled):
     def entries(self, *journals: Path) -> Iterator[JournalEntry]:
         "The entries of `journals`. Reading them may take long, so the other ranks hear from this one meanwhile."
         for entry in entries_in(*journals):
@@ -187,46 +160,12 @@ class Resumable(Output):
                     yield entry, mask
         self.check_none_lost(int(np.count_nonzero(wanted)))
 
-    def _open(self) -> Start:
-        self.job.cleanup.enter_context(self.folder.locked())
-        if in_ram(self.folder.path):
-            warnings.warn(f"{self.path} is in RAM (tmpfs), so the result will be too. Choose a disk.", stacklevel=2)
-        return EarlierRows(self).take_over()
-
-    def _replay(self, has_same_code: bool) -> BatchReplay:
-        own = {self.job.own_number(number): sample for number, sample in sorted(self.ledger.samples.items())}
-        numbers = first_middle_last([number for number in own if number is not None])
-        return BatchReplay(self.path, {n: Replayed(**own[n]) for n in numbers}, not len(self.stamps), has_same_code)
-
-    def _open_journal(self) -> None:
-        path = self.folder.work / f"{self.attempt}-{self.job.ranks.share.rank:06}"
-        self._journal = self.job.cleanup.enter_context(closing(Spool(path.open("w+b"))))
-
-    def _join(self) -> None:
-        if not self.attempt:
-            return
-        if rank := self.job.ranks.share.rank:
-            if not (self.folder.work / f"{self.attempt}-{0:06}").exists():
-                raise OSError(f"Rank {rank} does not see rank 0's {self.path}. Use a shared folder.")
-            self._open_journal()
-        self._sync_due = time.monotonic() + _SYNC_SECONDS
-        self.job.cleanup.push(self._sync_after_error)
-        self.job.loop.dropped.listeners.append(self._log_gaps)
-
-    def _log_gaps(self, positions: np.ndarray, errors: list[ItemError]) -> None:
-        if (lacking := self.ledger.lacks_row(positions)).any():
-            self.log(positions[lacking], status=Status.FAILED if errors else Status.SKIPPED, errors=errors)
-
-    def _sync(self) -> None:
-        assert self._journal
-        self.sync()
-        self._journal.sync()
-        self._sync_due = time.monotonic() + _SYNC_SECONDS
-
-    def _sync_after_error(self, kind: type[BaseException] | None, *details: Any) -> None:
-        if kind is not None:
-            with suppress(OSError, ValueError):  # the disk is full or the file closed: the first error says more
-                self._sync()
+    def check_none_lost(self, n_lost: int) -> None:
+        if n_lost > 0:
+            raise OSError(
+                f"{n_lost:,} rows that were predicted are missing from {self.folder.work}, so there is no result yet. "
+                "The disk has lost them, or files there were deleted. Pass `resume=True` to predict them again."
+            )
 
     def _finish(self) -> None:
         ledger, work = self.ledger, self.folder.work
@@ -244,13 +183,86 @@ class Resumable(Output):
         self.ledger.stamps = self.stamps
         replace_ledger(self.ledger, self.folder, self.folder.manifest() or {})
 
-    def check_none_lost(self, n_lost: int) -> None:
-        if n_lost > 0:
-            raise OSError(
-                f"{n_lost:,} rows that were predicted are missing from {self.folder.work}, so there is no result yet. "
-                "The disk has lost them, or files there were deleted. Pass `resume=True` to predict them again."
-            )
+# %% ../../../nbs/api/preds/outputs/resumable.ipynb #d56c798e
+class Resumable(_Publishing):
+    "An output that can carry on after any stop."
+
+    def begin(self, job: Job) -> None:
+        if self.path.resolve() in job.folders:
+            raise ValueError(f"Two reducers write to {self.path}. Give each its own folder or file.")
+        job.folders.add(self.path.resolve())
+        job.cleanup.callback(self._forget_job, set(vars(self)))
+        self.job, self._journal, self._news = job, None, dict[str, Any]()
+        self.prepare()
+        start: Start = job.ranks.lead(partial(_open, self))
+        self.ledger, self.stamps, self.attempt = start.ledger, start.stamps, start.attempt
+        self._done = self.ledger.status != Status.MISSING if self.ledger.status.any() else None
+        self._is_complete, self._was_copied = start.is_complete, start.was_copied
+        job.replays.append(_replay(self, start.has_same_code))
+        job.loop.takes_checksums = needs_checksums(job.plan)
+        job.plan.keep_marks(self.ledger.marks)
+        job.ranks.run(partial(_join, self))
+
+    def lacks(self, positions: np.ndarray) -> bool:
+        if self._is_complete or self._done is None:
+            return not self._is_complete
+        return not (len(positions) and positions.max() < len(self._done) and self._done[positions].all())
+
+    @property
+    def is_empty(self) -> bool:
+        return self._done is None and not self._is_complete
+
+    def update(self, batch: PredBatch) -> None:
+        if not self.lacks(batch.idxs.numpy()):
+            return
+        number = self.job.number_among_all(batch.number)
+        if is_sampled(number):
+            self._news["samples"] = [(number, vars(take_sample(batch, with_names=not len(self.stamps))))]
+        if batch.checksum:
+            self._news["checksums"] = [(number, batch.checksum)]
+        if self.ledger.classes is None and batch.classes is not None:
+            self._news["classes"] = batch.classes
+        self.write(batch)
+        if time.monotonic() > self._sync_due:
+            self._sync()
+
+    def result(self) -> Any:
+        if self.attempt:
+            is_shared = self.job.ranks.share.world > 1  # or else publishing syncs all that it needs
+            self.job.ranks.run(partial(self.end_journal, durably=is_shared))
+            self.job.ranks.lead(self._finish)
+        elif self._was_copied:
+            self.job.ranks.lead(self._record_dates)
+        result = self.load()
+        self.job.errors = result.errors
+        self.job.ranks.run(lambda: None)  # rank 0 holds the lock until every rank has opened this very result
+        return result
 
     def _forget_job(self, settings: set[str]) -> None:
         for name in vars(self).keys() - settings:  # the ledger is large, and the job holds the learner
             delattr(self, name)
+
+# %% ../../../nbs/api/preds/outputs/resumable.ipynb #578a16d8
+def _open(output: Resumable) -> Start:
+    output.job.cleanup.enter_context(output.folder.locked())
+    if in_ram(output.folder.path):
+        warnings.warn(f"{output.path} is in RAM (tmpfs), so the result will be too. Choose a disk.", stacklevel=2)
+    return EarlierRows(output).take_over()
+
+
+def _replay(output: Resumable, has_same_code: bool) -> BatchReplay:
+    own = {output.job.own_number(number): sample for number, sample in sorted(output.ledger.samples.items())}
+    numbers = first_middle_last([number for number in own if number is not None])
+    return BatchReplay(output.path, {n: Replayed(**own[n]) for n in numbers}, not len(output.stamps), has_same_code)
+
+
+def _join(output: Resumable) -> None:
+    if not output.attempt:
+        return
+    if rank := output.job.ranks.share.rank:
+        if not (output.folder.work / f"{output.attempt}-{0:06}").exists():
+            raise OSError(f"Rank {rank} does not see rank 0's {output.path}. Use a shared folder.")
+        output._open_journal()
+    output._sync_due = time.monotonic() + _SYNC_SECONDS
+    output.job.cleanup.push(output._sync_after_error)
+    output.job.loop.dropped.listeners.append(output._log_gaps)

@@ -50,9 +50,7 @@ def runs_of(idxs: np.ndarray) -> list[tuple[int, slice]]:
     return [(int(idxs[start]), slice(start, stop)) for start, stop in pairwise(edges) if start < stop]
 
 # %% ../../../nbs/api/preds/outputs/row_files.ipynb #944af1c9
-class RowFiles:
-    "The working files in `folder`."
-
+class _ReadableRows:
     def __init__(self, folder: Path, windows: Windows | None = None) -> None:
         self.folder = folder
         self.windows = windows
@@ -65,19 +63,6 @@ class RowFiles:
     def set_layout(self, fields: dict[str, Any], columns: dict[str, Any]) -> None:
         "Take the layout that an earlier table of these files had, as JSON gave it back."
         self.fields, self.columns = fields, {name: ColumnLayout(*column) for name, column in columns.items()}
-
-    def write(self, rows: Rows) -> None:
-        "Store one batch."
-        if self.fields is None:
-            self._fix_layout(rows)
-        if rows.fields != self.fields and json.loads(json.dumps(rows.fields)) != json.loads(json.dumps(self.fields)):
-            raise ValueError(
-                f"Every batch must have the same parts, but one has {self.fields} and another {rows.fields}. "
-                "If a list has an entry for each item, pass `per_item=True`."
-            )
-        runs = runs_of(rows.idxs)
-        for name in rows.arrays:
-            self._write_column(name, rows, runs)
 
     def read(self, idxs: np.ndarray) -> Rows:
         "The rows at these positions. Raises an `OSError` if the files are too short for them."
@@ -120,6 +105,32 @@ class RowFiles:
             self._files[name] = ArrayFile(self.folder / name, dtype, row_shape)
         return self._files[name]
 
+    def _noted_places(self, name: str, idxs: np.ndarray) -> np.ndarray:
+        "For each row: its source, its start and its shape, or zeros if it has the first batch's shape."
+        file = self.file(f"{name}.where", np.int64, (2 + len(self.columns[name].shape),))
+        noted, n_noted = np.zeros((len(idxs), *file.row_shape), np.int64), file.rows_written()
+        for start, part in runs_of(idxs):
+            found = file.read(min(start, n_noted), min(start + part.stop - part.start, n_noted))
+            noted[part][: len(found)] = found
+        return noted
+
+# %% ../../../nbs/api/preds/outputs/row_files.ipynb #053ebf03
+class RowFiles(_ReadableRows):
+    "The working files in `folder`."
+
+    def write(self, rows: Rows) -> None:
+        "Store one batch."
+        if self.fields is None:
+            self._take_layout(rows)
+        if rows.fields != self.fields and json.loads(json.dumps(rows.fields)) != json.loads(json.dumps(self.fields)):
+            raise ValueError(
+                f"Every batch must have the same parts, but one has {self.fields} and another {rows.fields}. "
+                "If a list has an entry for each item, pass `per_item=True`."
+            )
+        runs = runs_of(rows.idxs)
+        for name in rows.arrays:
+            self._write_column(name, rows, runs)
+
     def sync(self) -> None:
         "Wait until the rows written would survive a power cut."
         for file in self._files.values():
@@ -129,7 +140,7 @@ class RowFiles:
         while self._files:
             self._files.popitem()[1].close()
 
-    def _fix_layout(self, rows: Rows) -> None:
+    def _take_layout(self, rows: Rows) -> None:
         for name, array in rows.arrays.items():
             shape = rows.shapes[name][0].tolist() if name in rows.shapes else list(array.shape[1:])
             per_token = name in rows.per_token
@@ -171,12 +182,3 @@ class RowFiles:
     def _note_places(self, name: str, places: np.ndarray, runs: list[tuple[int, slice]]) -> None:
         for start, part in runs:
             self.file(f"{name}.where", np.int64, places.shape[1:]).write(start, places[part].astype(np.int64))
-
-    def _noted_places(self, name: str, idxs: np.ndarray) -> np.ndarray:
-        "For each row: its source, its start and its shape, or zeros if it has the first batch's shape."
-        file = self.file(f"{name}.where", np.int64, (2 + len(self.columns[name].shape),))
-        noted, n_noted = np.zeros((len(idxs), *file.row_shape), np.int64), file.rows_written()
-        for start, part in runs_of(idxs):
-            found = file.read(min(start, n_noted), min(start + part.stop - part.start, n_noted))
-            noted[part][: len(found)] = found
-        return noted

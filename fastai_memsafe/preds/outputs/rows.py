@@ -149,7 +149,7 @@ class _Splitter:
         self.n_columns += 1
         return f"{self.field}.{self.n_columns - 1}" if place else self.field
 
-
+# %% ../../../nbs/api/preds/outputs/rows.ipynb #c5163092
 def _as_array(value: Any) -> np.ndarray | None:
     if isinstance(value, int | float | list) and all(isinstance(leaf, Number) for leaf in leaves(value)):
         value = torch.tensor(value)

@@ -15,7 +15,6 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet
 
 # %% ../../../nbs/api/preds/outputs/table_formats.ipynb #ca663901
 def _repeats(column: pa.ChunkedArray) -> bool:
@@ -24,11 +23,13 @@ def _repeats(column: pa.ChunkedArray) -> bool:
 
 
 def write_parquet(file: BinaryIO, schema: pa.Schema, chunks: Iterable[pa.Table]) -> None:
+    from pyarrow import parquet  # late: it takes 12 MB
+
     chunks = iter(chunks)
     first = next(chunks, schema.empty_table())
     # A dictionary pays for labels. For names and scores, building it in each chunk would double the time.
     repeating = [name for name in schema.names if _repeats(first[name][:1000])]
-    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+    with parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
         for chunk in chain([first], chunks):
             writer.write_table(chunk)
 
@@ -90,7 +91,9 @@ def write_csv(file: BinaryIO, schema: pa.Schema, chunks: Iterable[pa.Table], esc
 
 # %% ../../../nbs/api/preds/outputs/table_formats.ipynb #558b0f29
 def read_parquet(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    with pyarrow.parquet.ParquetFile(path) as file:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
         for group in range(file.num_row_groups):  # each was one chunk
             yield from file.read_row_group(group).cast(schema).to_batches()
 

@@ -56,42 +56,51 @@ def _is_cut_short(path: Path) -> bool:
         return not dtype.hasobject and path.stat().st_size < file.tell() + math.prod(shape) * dtype.itemsize
     return path.stat().st_size == 0
 
+# %% ../../../nbs/api/preds/outputs/to_disk.ipynb #36fad899
+def _claim(output: Resumable, names: Iterable[str]) -> None:
+    "Raise if the user has added something under one of the `names` that the result needs."
+    for path in (output.path / name for name in sorted(output.folder.foreign_files().intersection(names))):
+        if path.is_dir():
+            raise FileExistsError(f"{path} cannot be written, as a folder has its name. Move that away.")
+        if not output.overwrite:
+            raise not_ours(path)
+
+
+def _check_unedited(output: Resumable) -> None:
+    manifest = None if output.overwrite else output.folder.manifest()
+    ours = {file[0]: OwnFile(*file) for file in manifest["stamps"]} if manifest else {}
+    for name in manifest["files"] if manifest else ():
+        path = output.path / name
+        if path.exists() and not (name in ours and ours[name].is_at(path)) and not _is_cut_short(path):
+            raise not_ours(path)
+
+
+def _renamed(output: Resumable, names: Iterable[str]) -> dict[str, str]:
+    "Another name for each file that is mapped, since Windows cannot replace it then."
+    renamed = {}
+    for name in (name for name in names if is_held(output.path / name)):
+        others = (f"{name.removesuffix('.npy')}~{number}.npy" for number in count(2))
+        renamed[name] = next(other for other in others if not is_held(output.path / other))
+    if renamed:
+        warnings.warn(
+            f"An earlier result in {output.path} is still open, so the new files are {', '.join(renamed.values())}. "
+            "`load_preds` finds them. To get the usual names, delete the earlier result's variable first.",
+            stacklevel=2,
+        )
+    return renamed
+
 # %% ../../../nbs/api/preds/outputs/to_disk.ipynb #d4e01055
-_FIELDS = ("inputs", "preds", "targs", "decoded", "losses", "token_losses", "idxs", "items")
 _NO_ROOM = "Free some space and pass `resume=True`, choose another folder, or store less with `dtype=` or `fields=`."
 
 
-class ToDisk(Resumable):
-    "Writes `path/preds.npy` and so on, in dataset order, and returns them memory-mapped."
-
-    def __init__(
-        self,
-        path: str | os.PathLike,  # A folder; with several ranks, one that all of them can reach
-        fields: str | Sequence[str] = ("preds", "targs"),  # Attributes of `PredBatch`
-        dtype: Any = None,  # A narrower type for the fields of its kind, float or integer; or a dict by field
-        resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
-        *,
-        overwrite: bool = False,  # Whether to replace files that were edited, or added under a name that it needs
-    ) -> None:
-        fields = [fields] if isinstance(fields, str) else list(fields)
-        if not fields or not set(fields) <= set(_FIELDS):
-            raise ValueError(f"`fields` must be some of {', '.join(_FIELDS)}, not {fields}.")
-        folder = result_folder(path)
-        super().__init__(folder.path, folder, resume, overwrite)
-        self.fields = [field for field in fields if field not in ("idxs", "items")]  # which every result has
-        self.narrow = Narrower(dtype, self.fields)
-
-    def settings(self) -> dict[str, Any]:
-        return {"the fields or their types": [self.fields, vars(self.narrow)]}
+class _WaitingArrays(Resumable):
+    fields: list[str]
+    narrow: Narrower
 
     def prepare(self) -> None:
         self._rows_of = RowMaker(lambda batch: {f: getattr(batch, f) for f in self.fields}, self.job.loop.per_item)
         self._has_checked = self._has_logged_layout = False
         self._files = self.job.cleanup.enter_context(ExitStack())  # So that they are closed after the last sync
-
-    def check_place(self) -> None:
-        self._claim(["idxs.npy"])  # the other names depend on what the batches hold
-        self._check_unedited()
 
     def write(self, batch: PredBatch) -> None:
         rows = self._rows_of(batch)
@@ -123,6 +132,51 @@ class ToDisk(Resumable):
             return self._table.read(entry.positions).checksum() == note["checksum"]
         return False
 
+    @cached_property
+    def _table(self) -> RowFiles:
+        return self._files.enter_context(closing(RowFiles(self.folder.work / "rows", self.job.plan.windows)))
+
+    def _check_folder(self, batch: PredBatch, rows: Rows) -> None:
+        "Fail now if the result would fail at the end."
+        _claim(self, [f"{column}.npy" for column in rows.arrays if column not in rows.shapes])
+        needs_copy = self.job.loop.dropped.leaves_gaps or self.job.ranks.share.world > 1
+        needed = expected_bytes(self.job.plan, batch, rows.arrays.values()) * (2 if needs_copy else 1)
+        sizes = [file.stat() for file in self.folder.work.glob("rows/*.rows")]
+        written = sum(size.st_blocks * 512 if hasattr(size, "st_blocks") else size.st_size for size in sizes)
+        check_space(self.path, needed - written, _NO_ROOM)
+        self._has_checked = True
+
+# %% ../../../nbs/api/preds/outputs/to_disk.ipynb #127fd6de
+_FIELDS = ("inputs", "preds", "targs", "decoded", "losses", "token_losses", "idxs", "items")
+
+
+class ToDisk(_WaitingArrays):
+    "Writes `path/preds.npy` and so on, in dataset order, and returns them memory-mapped."
+
+    def __init__(
+        self,
+        path: str | os.PathLike,  # A folder; with several ranks, one that all of them can reach
+        fields: str | Sequence[str] = ("preds", "targs"),  # Attributes of `PredBatch`
+        dtype: Any = None,  # A narrower type for the fields of its kind, float or integer; or a dict by field
+        resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
+        *,
+        overwrite: bool = False,  # Whether to replace files that were edited, or added under a name that it needs
+    ) -> None:
+        fields = [fields] if isinstance(fields, str) else list(fields)
+        if not fields or not set(fields) <= set(_FIELDS):
+            raise ValueError(f"`fields` must be some of {', '.join(_FIELDS)}, not {fields}.")
+        folder = result_folder(path)
+        super().__init__(folder.path, folder, resume, overwrite)
+        self.fields = [field for field in fields if field not in ("idxs", "items")]  # which every result has
+        self.narrow = Narrower(dtype, self.fields)
+
+    def settings(self) -> dict[str, Any]:
+        return {"the fields or their types": [self.fields, vars(self.narrow)]}
+
+    def check_place(self) -> None:
+        _claim(self, ["idxs.npy"])  # the other names depend on what the batches hold
+        _check_unedited(self)
+
     def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
         for entry, _ in self.latest_rows(keep):
             if "checksum" not in entry.note["rows"]:
@@ -130,12 +184,12 @@ class ToDisk(Resumable):
         finisher = Finisher(self._table, keep, _NO_ROOM, self.job.ranks.check_in)
         fields |= finisher.run()
         fields["fields"] = dict.fromkeys(self.fields) | fields["fields"]
-        if renamed := self._renamed(finisher.files):
+        if renamed := _renamed(self, finisher.files):
             fields["renamed"] = renamed
         files = {renamed.get(name, name): path for name, path in finisher.files.items()}
         fields["stamps"] += _sync_and_stamp(files, self.job.ranks.check_in)
-        self._claim([*files, *names])
-        self._check_unedited()
+        _claim(self, [*files, *names])
+        _check_unedited(self)
         sources = {name: path.relative_to(self.folder.work).as_posix() for name, path in files.items()}
         self.folder.publish(sources | {name: name for name in names}, overwrite=self.overwrite, **fields)
 
@@ -150,47 +204,3 @@ class ToDisk(Resumable):
 
     def load(self) -> SavedPreds:
         return SavedPreds(self.path)
-
-    @cached_property
-    def _table(self) -> RowFiles:
-        return self._files.enter_context(closing(RowFiles(self.folder.work / "rows", self.job.plan.windows)))
-
-    def _renamed(self, names: Iterable[str]) -> dict[str, str]:
-        "Another name for each file that is mapped, since Windows cannot replace it then."
-        renamed = {}
-        for name in (name for name in names if is_held(self.path / name)):
-            others = (f"{name.removesuffix('.npy')}~{number}.npy" for number in count(2))
-            renamed[name] = next(other for other in others if not is_held(self.path / other))
-        if renamed:
-            warnings.warn(
-                f"An earlier result in {self.path} is still open, so the new files are {', '.join(renamed.values())}. "
-                "`load_preds` finds them. To get the usual names, delete the earlier result's variable first.",
-                stacklevel=2,
-            )
-        return renamed
-
-    def _check_folder(self, batch: PredBatch, rows: Rows) -> None:
-        "Fail now if the result would fail at the end."
-        self._claim(f"{column}.npy" for column in rows.arrays if column not in rows.shapes)
-        needs_copy = self.job.loop.dropped.leaves_gaps or self.job.ranks.share.world > 1
-        needed = expected_bytes(self.job.plan, batch, rows.arrays.values()) * (2 if needs_copy else 1)
-        sizes = [file.stat() for file in self.folder.work.glob("rows/*.rows")]
-        written = sum(size.st_blocks * 512 if hasattr(size, "st_blocks") else size.st_size for size in sizes)
-        check_space(self.path, needed - written, _NO_ROOM)
-        self._has_checked = True
-
-    def _claim(self, names: Iterable[str]) -> None:
-        "Raise if the user has added something under one of the `names` that the result needs."
-        for path in (self.path / name for name in sorted(self.folder.foreign_files().intersection(names))):
-            if path.is_dir():
-                raise FileExistsError(f"{path} cannot be written, as a folder has its name. Move that away.")
-            if not self.overwrite:
-                raise not_ours(path)
-
-    def _check_unedited(self) -> None:
-        manifest = None if self.overwrite else self.folder.manifest()
-        ours = {file[0]: OwnFile(*file) for file in manifest["stamps"]} if manifest else {}
-        for name in manifest["files"] if manifest else ():
-            path = self.path / name
-            if path.exists() and not (name in ours and ours[name].is_at(path)) and not _is_cut_short(path):
-                raise not_ours(path)

@@ -24,7 +24,14 @@ from ...identity.stamps import Stamp
 from ..batch import PredBatch
 from .journal import JournalEntry, Ledger, Status
 from .load import Written
-from .own_files import HiddenFolder, Names, OwnFile, file_checksum, read_listing
+from fastai_memsafe.preds.outputs.own_files import (
+    HiddenFolder,
+    Names,
+    OwnFile,
+    file_checksum,
+    files_below,
+    read_listing,
+)
 from .resumable import Resumable
 from .scratch import checksum, expected_bytes
 
@@ -76,56 +83,22 @@ def _as_bytes(name: str, content: Any) -> bytes:
         raise ValueError(f"The name {name} does not tell the format. End it in .npy, or in .png or another image type.")
     return file.getvalue()
 
-# %% ../../../nbs/api/preds/outputs/to_files.ipynb #922c6f08
-def _files_below(folder: Path) -> Iterator[Path]:
-    "Unlike `os.walk`, this keeps no list of a folder's names."
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            yield from _files_below(Path(entry)) if entry.is_dir(follow_symlinks=False) else [Path(entry)]
-
 # %% ../../../nbs/api/preds/outputs/to_files.ipynb #c1a86178
-_NO_ROOM = "Free some space and pass `resume=True`, or choose another disk."
-
-
-class ToFiles(Resumable):
-    "Writes a file for each item into `folder`."
-
+class _WaitingFiles(Resumable):
     folder: HiddenFolder
-
-    def __init__(
-        self,
-        folder: str | os.PathLike,  # With several ranks, one that all of them can reach
-        fn: Callable[[PredBatch], Iterable[tuple[Any, Any]]],  # Gives each item's `(name, content)`
-        *,
-        resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
-        overwrite: bool = False,  # Whether to replace files of the same names that were edited, or are not ours
-    ) -> None:
-        path = local_path(folder).resolve()
-        if path.is_file():
-            raise NotADirectoryError(f"{path} is a file. Pass a folder.")
-        super().__init__(path, HiddenFolder(path, path, "folder of predictions", overwrite), resume, overwrite)
-        self.fn = fn
-
-    def settings(self) -> dict[str, Any]:
-        return {"the code or the values of the files' function": self.fn}
 
     def prepare(self) -> None:
         self._unsynced: list[Path] = []
         self.folder.look_again()
 
-    def write(self, batch: PredBatch) -> None:
-        given, positions = self.fn(batch), batch.idxs.numpy()
-        pairs = list(given.items() if isinstance(given, Mapping) else given if np.iterable(given) else ())
-        if len(pairs) != len(batch) or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-            raise ValueError(
-                f"The function of a `ToFiles` must give a `(name, content)` for each of {len(batch)} items."
-            )
-        is_new = self.ledger.lacks_row(positions)
-        files = [self._write_file(*pairs[row], int(positions[row])) for row in np.flatnonzero(is_new)]
-        if batch.number == 0 and self.is_empty and files:
-            rows = np.broadcast_to(np.uint8(0), (len(batch), sum(file.size for file in files) // len(files)))
-            check_space(self.folder.path, expected_bytes(self.job.plan, batch, [rows]), _NO_ROOM)
-        self.log_rows(positions[is_new], rows=files)
+    def store(self, files: Iterable[tuple[Path, OwnFile]]) -> None:
+        "Make each of these finished files, which is at the path given with it, an item's row."
+        stored = []
+        for path, file in files:
+            link(path, self._waiting_path(file.name))
+            stored.append(file)
+        self.log_rows(np.array([file.position for file in stored], np.int64), rows=stored)
+        self.job.ranks.check_in()
 
     def sync(self) -> None:
         paths, self._unsynced = self._unsynced, []
@@ -144,37 +117,9 @@ class ToFiles(Resumable):
 
     def tidy(self) -> None:
         vouched = Names(file.name.casefold() for file in self._latest(self.ledger.status == Status.PREDICTED))
-        for path in _files_below(self.folder.waiting) if self.folder.waiting.exists() else ():
+        for path in files_below(self.folder.waiting) if self.folder.waiting.exists() else ():
             if path.relative_to(self.folder.waiting).as_posix().casefold() not in vouched:
                 path.unlink()
-
-    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
-        self.sync()
-        self.folder.deliver(map(self._restamped, self._latest(keep)), names, **fields)
-
-    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
-        for file in read_listing(self.folder.path):
-            if not file.is_at(self.path / file.name):
-                self.folder.check_free(file.name)
-                ledger.status[file.position] = Status.MISSING
-            self.job.ranks.check_in()
-
-    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
-        kept = (file for file in read_listing(self.folder.path) if file.position >= 0 and keep[file.position])
-        while files := list(islice(kept, 1000)):
-            self.store((self.path / file.name, file) for file in files)
-
-    def store(self, files: Iterable[tuple[Path, OwnFile]]) -> None:
-        "Make each of these finished files, which is at the path given with it, an item's row."
-        stored = []
-        for path, file in files:
-            link(path, self._waiting_path(file.name))
-            stored.append(file)
-        self.log_rows(np.array([file.position for file in stored], np.int64), rows=stored)
-        self.job.ranks.check_in()
-
-    def load(self) -> Written:
-        return Written(self.path, self.folder)
 
     def _waiting_path(self, name: str) -> Path:
         path = self.folder.waiting / name
@@ -197,6 +142,63 @@ class ToFiles(Resumable):
 
     def _latest(self, keep: np.ndarray) -> Iterator[OwnFile]:
         return (OwnFile(*file) for entry, mask in self.latest_rows(keep) for file in compress(entry.note["rows"], mask))
+
+# %% ../../../nbs/api/preds/outputs/to_files.ipynb #09cefa04
+_NO_ROOM = "Free some space and pass `resume=True`, or choose another disk."
+
+
+class ToFiles(_WaitingFiles):
+    "Writes a file for each item into `folder`."
+
+    def __init__(
+        self,
+        folder: str | os.PathLike,  # With several ranks, one that all of them can reach
+        fn: Callable[[PredBatch], Iterable[tuple[Any, Any]]],  # Gives each item's `(name, content)`
+        *,
+        resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
+        overwrite: bool = False,  # Whether to replace files of the same names that were edited, or are not ours
+    ) -> None:
+        path = local_path(folder).resolve()
+        if path.is_file():
+            raise NotADirectoryError(f"{path} is a file. Pass a folder.")
+        super().__init__(path, HiddenFolder(path, path, "folder of predictions", overwrite), resume, overwrite)
+        self.fn = fn
+
+    def settings(self) -> dict[str, Any]:
+        return {"the code or the values of the files' function": self.fn}
+
+    def write(self, batch: PredBatch) -> None:
+        given, positions = self.fn(batch), batch.idxs.numpy()
+        pairs = list(given.items() if isinstance(given, Mapping) else given if np.iterable(given) else ())
+        if len(pairs) != len(batch) or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise ValueError(
+                f"The function of a `ToFiles` must give a `(name, content)` for each of {len(batch)} items."
+            )
+        is_new = self.ledger.lacks_row(positions)
+        files = [self._write_file(*pairs[row], int(positions[row])) for row in np.flatnonzero(is_new)]
+        if batch.number == 0 and self.is_empty and files:
+            rows = np.broadcast_to(np.uint8(0), (len(batch), sum(file.size for file in files) // len(files)))
+            check_space(self.folder.path, expected_bytes(self.job.plan, batch, [rows]), _NO_ROOM)
+        self.log_rows(positions[is_new], rows=files)
+
+    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
+        self.sync()
+        self.folder.deliver(map(self._restamped, self._latest(keep)), names, **fields)
+
+    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
+        for file in read_listing(self.folder.path):
+            if not file.is_at(self.path / file.name):
+                self.folder.check_free(file.name)
+                ledger.status[file.position] = Status.MISSING
+            self.job.ranks.check_in()
+
+    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
+        kept = (file for file in read_listing(self.folder.path) if file.position >= 0 and keep[file.position])
+        while files := list(islice(kept, 1000)):
+            self.store((self.path / file.name, file) for file in files)
+
+    def load(self) -> Written:
+        return Written(self.path, self.folder)
 
     def _restamped(self, file: OwnFile) -> OwnFile:
         size, mtime_ns = Stamp.of(self.folder.waiting / file.name)

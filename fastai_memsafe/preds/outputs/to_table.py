@@ -31,41 +31,15 @@ from .table_order import CHUNK_BYTES, in_dataset_order, pack
 _NO_ROOM = "Free some space and pass `resume=True`, choose another disk, or return fewer columns."
 
 
-class ToTable(Resumable):
-    "Writes a row for each item to a `.csv` or `.parquet` file, in dataset order."
-
+class _WaitingRows(Resumable):
     folder: HiddenFolder
-
-    def __init__(
-        self,
-        path: str | os.PathLike,  # With several ranks, in a folder that all of them can reach
-        fn: Callable[[PredBatch], Any] | None = None,  # Gives a batch's rows as a dict of columns or a DataFrame
-        *,
-        resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
-        escape_formulas: bool = True,  # Whether a CSV gets an apostrophe before text that a spreadsheet would run
-        overwrite: bool = False,  # Whether to replace an earlier table even if it has been edited
-    ) -> None:
-        path = local_path(path).absolute()
-        if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
-            raise ValueError(f"`ToTable` writes a file that ends in .csv or .parquet, which {path} is not.")
-        super().__init__(path, HiddenFolder(path, path.parent, "prediction table", overwrite), resume, overwrite)
-        self.fn = fn
-        self.escape_formulas = escape_formulas
-        self.is_csv = path.suffix.lower() == ".csv"
-
-    def settings(self) -> dict[str, Any]:
-        return {"the columns' function or settings": [self.fn, self.escape_formulas]}
+    fn: Callable[[PredBatch], Any] | None
+    is_csv: bool
 
     def prepare(self) -> None:
         self._columns = self.fn
         self._schema: pa.Schema | None = None
         self.folder.look_again()
-
-    def check_place(self) -> None:
-        # To name a file that was never ours is to ask for it to be replaced, as in `to_csv`. To resume is not.
-        if self.path.exists() and not self.folder.manifest() and not (self.resume and self.path.stat().st_size):
-            self.folder.adopt([OwnFile.of(self.path, self.path.name)])
-        self.folder.check_free(self.path.name)
 
     def write(self, batch: PredBatch) -> None:
         self._columns = self._columns or DefaultColumns(batch)
@@ -81,35 +55,6 @@ class ToTable(Resumable):
         self._schema = common_schema(self._schema, rows.schema)
         self.log_rows(positions, [pack(rows)])
         return rows.nbytes
-
-    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
-        schema, is_in_order = self._survey()
-        bucket_rows = None if is_in_order else max(CHUNK_BYTES * fields["n_rows"] // self._journal_bytes(), 1)
-        chunks = in_dataset_order(self._records(), schema, keep, bucket_rows, self.folder.work)
-        self.folder.waiting.mkdir(exist_ok=True)
-        with drafted(path := self.folder.waiting / self.path.name) as draft, draft.open("wb") as file:
-            self._write_file(file, schema, self._counted(chunks, fields["n_rows"]))
-        if names:  # then it may be reopened
-            fields["schema"] = base64.b64encode(schema.serialize()).decode()
-        self.folder.deliver([OwnFile.of(path, path.name)], names, **fields)
-
-    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
-        if not self.path.exists() or not all(file.is_at(self.path) for file in read_listing(self.folder.path)):
-            ledger.status[:] = Status.MISSING  # and `check_place` refuses if the file was edited
-
-    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
-        if "schema" not in manifest or not keep.any():
-            return
-        schema, left = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(manifest["schema"]))), np.flatnonzero(has_row)
-        with suppress(pa.ArrowException):  # a type or a row that CSV cannot give back: those items are predicted again
-            for rows in (read_csv if self.is_csv else read_parquet)(self.path, schema):
-                positions, left = left[: len(rows)], left[len(rows) :]
-                if keep[positions].any():
-                    self.store(positions[keep[positions]], rows.filter(keep[positions]))
-                self.job.ranks.check_in()
-
-    def load(self) -> Written:
-        return Written(self.path, self.folder)
 
     def _journal_bytes(self) -> int:
         return sum(path.stat().st_size for path in journals_in(self.folder.work))
@@ -134,12 +79,71 @@ class ToTable(Resumable):
             yield chunk
         self.check_none_lost(n_rows)
 
-    def _write_file(self, file: BinaryIO, schema: pa.Schema, chunks: Iterator[pa.Table]) -> None:
-        if not self.is_csv:
-            write_parquet(file, schema, chunks)
-        elif n_escaped := write_csv(file, schema, chunks, self.escape_formulas):
-            warnings.warn(
-                f"A spreadsheet would run {n_escaped:,} of the cells of {self.path} as formulas, so each got an "
-                "apostrophe in front. To keep the text as it is, pass `escape_formulas=False` or write Parquet.",
-                stacklevel=2,
-            )
+# %% ../../../nbs/api/preds/outputs/to_table.ipynb #21a02a1c
+class ToTable(_WaitingRows):
+    "Writes a row for each item to a `.csv` or `.parquet` file, in dataset order."
+
+    def __init__(
+        self,
+        path: str | os.PathLike,  # With several ranks, in a folder that all of them can reach
+        fn: Callable[[PredBatch], Any] | None = None,  # Gives a batch's rows as a dict of columns or a DataFrame
+        *,
+        resume: bool = False,  # Whether to keep what an earlier attempt at the same job has written
+        escape_formulas: bool = True,  # Whether a CSV gets an apostrophe before text that a spreadsheet would run
+        overwrite: bool = False,  # Whether to replace a file that was edited, or that another program wrote
+    ) -> None:
+        path = local_path(path).absolute()
+        if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
+            raise ValueError(f"`ToTable` writes a file that ends in .csv or .parquet, which {path} is not.")
+        super().__init__(path, HiddenFolder(path, path.parent, "prediction table", overwrite), resume, overwrite)
+        self.fn = fn
+        self.escape_formulas = escape_formulas
+        self.is_csv = path.suffix.lower() == ".csv"
+
+    def settings(self) -> dict[str, Any]:
+        return {"the columns' function or settings": [self.fn, self.escape_formulas]}
+
+    def check_place(self) -> None:
+        if self.path.exists() and not self.path.stat().st_size and not self.folder.manifest():  # as `mkstemp` leaves
+            self.folder.adopt([OwnFile.of(self.path, self.path.name)])
+        self.folder.check_free(self.path.name)
+
+    def publish(self, keep: np.ndarray, names: list[str], fields: dict[str, Any]) -> None:
+        schema, is_in_order = self._survey()
+        bucket_rows = None if is_in_order else max(CHUNK_BYTES * fields["n_rows"] // self._journal_bytes(), 1)
+        chunks = in_dataset_order(self._records(), schema, keep, bucket_rows, self.folder.work)
+        self.folder.waiting.mkdir(exist_ok=True)
+        with drafted(path := self.folder.waiting / self.path.name) as draft, draft.open("wb") as file:
+            _write_file(self, file, schema, self._counted(chunks, fields["n_rows"]))
+        if names:  # then it may be reopened
+            fields["schema"] = base64.b64encode(schema.serialize()).decode()
+        self.folder.deliver([OwnFile.of(path, path.name)], names, **fields)
+
+    def check_published(self, manifest: dict[str, Any], ledger: Ledger) -> None:
+        if not self.path.exists() or not all(file.is_at(self.path) for file in read_listing(self.folder.path)):
+            ledger.status[:] = Status.MISSING  # and `check_place` refuses if the file was edited
+
+    def carry_over(self, manifest: dict[str, Any], has_row: np.ndarray, keep: np.ndarray) -> None:
+        if "schema" not in manifest or not keep.any():
+            return
+        schema, left = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(manifest["schema"]))), np.flatnonzero(has_row)
+        with suppress(pa.ArrowException):  # a type or a row that CSV cannot give back: those items are predicted again
+            for rows in (read_csv if self.is_csv else read_parquet)(self.path, schema):
+                positions, left = left[: len(rows)], left[len(rows) :]
+                if keep[positions].any():
+                    self.store(positions[keep[positions]], rows.filter(keep[positions]))
+                self.job.ranks.check_in()
+
+    def load(self) -> Written:
+        return Written(self.path, self.folder)
+
+# %% ../../../nbs/api/preds/outputs/to_table.ipynb #31cf7b87
+def _write_file(table: ToTable, file: BinaryIO, schema: pa.Schema, chunks: Iterator[pa.Table]) -> None:
+    if not table.is_csv:
+        write_parquet(file, schema, chunks)
+    elif n_escaped := write_csv(file, schema, chunks, table.escape_formulas):
+        warnings.warn(
+            f"A spreadsheet would run {n_escaped:,} of the cells of {table.path} as formulas, so each got an "
+            "apostrophe in front. To keep the text as it is, pass `escape_formulas=False` or write Parquet.",
+            stacklevel=2,
+        )
