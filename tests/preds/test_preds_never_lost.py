@@ -441,7 +441,9 @@ def test_only_a_dataset_that_reads_unnamed_files_is_loaded_again(names_its_own, 
     by_id(numbers, file=(numbers if names_its_own else others).paths)
     numbers.predict(ToDisk(tmp_path / "out"))
     numbers.edit(7, "1")
-    monkeypatch.setattr(Path, "read_text", lambda *args, read=Path.read_text, **kw: loads.append(1) or read(*args, **kw))
+    monkeypatch.setattr(
+        Path, "read_text", lambda *args, read=Path.read_text, **kw: loads.append(1) or read(*args, **kw)
+    )
     result = numbers.predict(ToDisk(tmp_path / "out", resume=True))
     assert numbers.seen.numbers == [3] and (len(loads) < 40) == names_its_own
     assert_same(preds_of(result), numbers.fresh())
