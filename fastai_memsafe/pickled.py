@@ -100,6 +100,8 @@ def _reduce(value: Any) -> tuple:
 
 
 def _register() -> None:
+    # Importing dask replaces the way in which every error is pickled, and names its class by its module after all.
+    MemoryBudgetError.__module__ = "fastai_memsafe.all"
     for key, value in NAMES.items():
         if isinstance(value, type):
             copyreg.pickle(value, _reduce)

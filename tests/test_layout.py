@@ -43,6 +43,7 @@ def test_a_part_imports_only_the_layers_below_it():
 
 def test_the_import_loads_no_heavy_library_that_a_text_job_would_not():
     heavy = {"torchvision", "torch._dynamo", "transformers", "datasets", "dask", "accelerate", "torchmetrics"}
+    heavy.add("pyarrow.parquet")  # half of what the import would take
     code = "import sys, fastai.text.all; old = {*sys.modules}; import fastai_memsafe.all; print(*{*sys.modules} - old)"
     added = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
     assert "fastai_memsafe.all" in added and not added & heavy

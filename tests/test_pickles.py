@@ -51,7 +51,7 @@ def batches(dl):
 def our_modules(value):
     opcodes = pickletools.genops(cloudpickle.dumps(value, protocol=2))
     modules = {argument.split()[0] for opcode, argument, _ in opcodes if opcode.name == "GLOBAL"}
-    return {module for module in modules if module.startswith("fastai_memsafe")}
+    return {module for module in modules if module.startswith("fastai_memsafe")} - {"fastai_memsafe.all"}
 
 
 def test_loaders_of_the_first_release_give_the_same_batches():
@@ -93,6 +93,10 @@ def test_exports_of_the_second_release_predict_as_they_did():
 @pytest.mark.parametrize("name", PICKLES)
 def test_a_new_pickle_names_only_the_stable_module(name):
     assert our_modules(load(name)) == {"fastai_memsafe.pickled"}
+
+
+def test_an_error_has_a_stable_name_whoever_pickles_it():
+    assert pickle.dumps(MemoryBudgetError, protocol=0).startswith(b"cfastai_memsafe.all\nMemoryBudgetError")
 
 
 def test_every_old_name_is_found():

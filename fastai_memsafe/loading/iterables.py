@@ -71,7 +71,6 @@ class CountedPlan(IterablePlan):
         self.keeps_checksum = False
         self.earlier_marks: dict[int, int] = {}  # Those that an earlier attempt reached, and that this one must pass
         self.n_read = 0  # The items so far, in all shares, that lay beyond every earlier one
-        self.settle_size: Callable[[Any], int] = batch_size  # Asked about the first batch that has two `possible_sizes`
         self._lists_hold_items: bool | None = None
 
     def count_items(self) -> int:
@@ -104,7 +103,7 @@ class CountedPlan(IterablePlan):
     def _size_of(self, data: Any) -> int:
         sizes = possible_sizes(data)
         if len(sizes) > 1 and self._lists_hold_items is None:
-            self._lists_hold_items = self.settle_size(data) == sizes[-1]
+            self._lists_hold_items = (self.settle_size or batch_size)(data) == sizes[-1]
         return sizes[-1 if self._lists_hold_items else 0]
 
 # %% ../../nbs/api/loading/iterables.ipynb #eb607d80

@@ -7,7 +7,7 @@ __all__ = ['NO_ITEMS', 'Batch', 'Windows', 'Assignment', 'Plan', 'with_rest', 'P
 
 # %% ../../nbs/api/loading/plan.ipynb #9c321421
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -69,6 +69,7 @@ class Plan(ABC):
     seekable = True  # Whether any batch can be read on its own, and so in any worker
     drops_errors = False  # Whether `read` leaves out an item that raises, and lists it in `Batch.errors`
     token_targets = False  # Whether each row has a target for each token, of which those of -100 do not count
+    settle_size: Callable[[Any], int] | None = None  # For a stream: decides between a batch's two `possible_sizes`
     mark = (0, 0)  # If it is not `seekable`: how many batches have been read, and their checksum
 
     @abstractmethod

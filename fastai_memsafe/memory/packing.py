@@ -29,7 +29,7 @@ from .packed_items import Buffer, PackedColumn, PackedList, is_immutable, is_row
 # %% ../../nbs/api/memory/packing.ipynb #7ac47021
 def _places(dl: Any) -> Iterator[tuple[Any, str]]:
     "The objects, and their attributes, that hold a collection with an entry for each item of `dl`."
-    if type(getattr(dl, "dataset", None)) is list and isinstance(dl, DataLoader):  # torch's may not be replaced
+    if type(getattr(dl, "dataset", None)) is list and adapt(dl).is_fastai:  # torch's may not be replaced
         return iter([(dl, "dataset")])
     return adapt(dl).items.holders() if adapt(dl).is_loader else iter(())
 
@@ -113,7 +113,7 @@ def pack_items(
         if not adapt(dl).is_loader:
             raise TypeError(f"`pack_items` takes a `DataLoaders` or a loader, but got a {type(dl).__name__}.")
         _pack_loader(dl)
-        if isinstance(dl, DataLoader) and "get_idxs" not in vars(dl) and not adapt(dl).is_ours:
+        if adapt(dl).is_fastai and "get_idxs" not in vars(dl) and not adapt(dl).is_ours:
             dl.get_idxs = MethodType(get_idxs, dl)
     if left := max(map(loose_items, loaders), default=0):
         warnings.warn(

@@ -29,8 +29,7 @@ from ..checkpoints.state.plain import decode
 from ..identity.evidence import Identity
 from ..loading.adapters import adapt
 from ..loading.plan import PlannedLoader
-from .loader_hashes import holdings
-from .loader_identities import released_identity
+from .loader_hashes import holdings, released_identity
 from .old_digest import digest
 
 # %% ../../nbs/api/migrations/checkpoint_folders.ipynb #bf651b41

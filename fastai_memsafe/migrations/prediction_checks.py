@@ -21,8 +21,13 @@ from ..base.nests import leaves
 from ..identity.evidence import Replayed, some_values
 from ..identity.stamps import Stamp
 from ..loading.adapters import adapt
-from .loader_hashes import file_stamps, items_digest, transforms_fingerprint, weights_digest
-from .loader_identities import released_identity
+from fastai_memsafe.migrations.loader_hashes import (
+    file_stamps,
+    items_digest,
+    released_identity,
+    transforms_fingerprint,
+    weights_digest,
+)
 from .old_digest import digest
 from .old_fingerprint import fingerprint
 from ..preds.batch import PredBatch

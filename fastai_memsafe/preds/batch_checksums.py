@@ -16,7 +16,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..base.file_reads import bytes_read_by, opens_reported
+from ..base.file_reads import bytes_read_by, watching_opens
 from ..base.internals import plain_tensors
 from ..base.nests import leaves
 from ..base.sizes import KB
@@ -66,7 +66,7 @@ def reads_unnamed_files(plan: Plan, positions: list[int]) -> bool:
     for position in positions[1:] or positions:
         named = set(map(os.path.realpath, items.files(position)))
         opened.clear()
-        with opens_reported(lambda path, mode: opened.add(path) if "r" in mode else None):
+        with watching_opens(lambda path, mode: opened.add(path) if "r" in mode else None):
             n_bytes = bytes_read_by(partial(plan.can_load, position))
         if {os.path.realpath(path) for path in opened if os.path.isfile(path)} - named:
             return True

@@ -28,7 +28,6 @@ from ..base.nests import batch_size, leaves, map_leaves, possible_sizes
 from ..base.ranks import RankGroup, current_share
 from ..loading.adapters import adapt
 from ..loading.epoch import Epoch
-from ..loading.iterables import CountedPlan
 from ..loading.passes import LoaderPass, coming_pass, put_back
 from ..loading.plan import Batch, PickedPlan, Plan
 from .batch import PassInfo, PredBatch
@@ -245,7 +244,7 @@ class Loop(_Predictor):
     def _validating(self, plan: Plan) -> Iterator[LoaderPass]:
         learn, windows = self.learn, bool(plan.windows)
         learn.dl, learn.n_iter, learn.pred = plan.dl, plan.n_batches, None
-        if isinstance(plan, CountedPlan):
+        if not plan.seekable:
             plan.settle_size = partial(_settle_size, self, plan)
         run_trial = None if windows or is_stateful(learn.model) else partial(_at_other_size, self, plan)
         names = namer_of(plan), self.classes(plan)

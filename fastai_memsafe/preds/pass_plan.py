@@ -74,8 +74,7 @@ class SequencePlan(CountedPlan):
             plan = plan_pass(adapt(dl).in_order(fresh=False), WHOLE, self.drop_skipped, self.drops_errors)
             if plan.windows or not plan.has_positions:
                 raise ValueError("A sequence cannot hold a language model's loader or a shuffled one. Pass each alone.")
-            if isinstance(plan, CountedPlan):
-                plan.settle_size = self.settle_size
+            plan.settle_size = self.settle_size
             self.namer, self.token_targets = _shifted(namer_of(plan), start), plan.token_targets
             stop = start + (plan.n_rows or 0)
             with closing(iter(Epoch(plan))) as batches:

@@ -19,7 +19,7 @@ from ..identity.hashing import digest
 from ..loading.adapters import plan_for
 from ..loading.epoch import Cursor, Epoch
 from ..loading.plan import PickedPlan, Plan, PlannedLoader
-from ..migrations.loader_identities import released_state_digest
+from ..migrations.loader_hashes import released_state_digest
 from .short_epochs import ShortEpoch, sampled_batches
 
 # %% ../../nbs/api/text/epoch_loader.ipynb #5bd42051

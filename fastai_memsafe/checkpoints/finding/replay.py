@@ -16,7 +16,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.torch_core import to_device
 from torch import Tensor, nn
@@ -57,7 +56,7 @@ _ITEMS = 8
 
 def _load(loaded: LoadedSet, n: int, objects: list) -> list:
     dl, dataset = loaded.loader.dl, loaded.items.dataset
-    if isinstance(dl, DataLoader) and dl.indexed:
+    if loaded.loader.is_fastai and dl.indexed:
         for name in ("after_item", "before_batch", "after_batch"):  # as `before_iter` does, which may do much more
             if hasattr(pipeline := vars(dl).get(name), "split_idx"):
                 pipeline.split_idx = getattr(dataset, "split_idx", None)
@@ -113,7 +112,7 @@ def _with_stand_ins(parameters: Iterable[Tensor], buffers: Iterable[Tensor]) -> 
 
 def _small_batch(loaded: LoadedSet, objects: list, device: torch.device) -> Any:
     dl, items = loaded.loader.dl, [item for item in _load(loaded, 2, objects) if item is not None]
-    if isinstance(dl, DataLoader):
+    if loaded.loader.is_fastai:
         return dl.after_batch(to_device(dl.do_batch(items), device))
     return to_device(dl.collate_fn(items), device)
 

@@ -13,15 +13,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import wraps
 from pathlib import Path
-from types import CodeType
 from typing import Any, Self
 
 import torch
 
+from ...base.file_reads import watching_opens
 from ...base.files import drafted
 from ...identity.bytecode import is_installed
 from ...identity.evidence import Evidence
@@ -75,34 +75,19 @@ def saves_reported(listener: Callable[[Path], None], model: torch.nn.Module) -> 
             setattr(owner, name, stock)
 
 # %% ../../../nbs/api/checkpoints/state/saved_files.ipynb #3079e223
-_watchers: dict[int, tuple[set[CodeType], Callable[[Path, str], None]]] = {}  # By thread
-_NOT_DATA = re.compile(r"^/(proc|sys|dev)/|(site|dist)-packages|[/\\]\.cache[/\\]|\.pyc?$")
+_IN_CACHE = re.compile(r"[/\\]\.cache[/\\]|^/dev/")
 
 
-def _on_audit(event: str, arguments: tuple) -> None:
-    if event != "open" or threading.get_ident() not in _watchers:
-        return
-    (name, mode, _), (methods, listener) = arguments, _watchers[threading.get_ident()]
-    is_data = isinstance(name, str | os.PathLike) and mode and not _NOT_DATA.search(path := os.path.abspath(name))
-    if is_data and any(frame.f_code in methods for frame, _ in traceback.walk_stack(sys._getframe())):
-        listener(Path(path), mode)
-
-
-@cache
-def _start_auditing() -> None:
-    sys.addaudithook(_on_audit)  # which cannot be undone, so it waits until a callback of the user's needs it
-
-
-@contextmanager
-def opens_reported(listener: Callable[[Path, str], None], methods: Iterable[Any]) -> Iterator[None]:
+def opens_reported(listener: Callable[[Path, str], None], methods: Iterable[Any]) -> AbstractContextManager:
     "A context in which `listener` is given each file that is opened below one of the `methods`, and its mode."
-    if codes := {method.__code__ for method in methods if hasattr(method, "__code__") and not is_installed(method)}:
-        _start_auditing()
-        _watchers[threading.get_ident()] = (codes, listener)
-    try:
-        yield
-    finally:
-        _watchers.pop(threading.get_ident(), None)
+    codes = {method.__code__ for method in methods if hasattr(method, "__code__") and not is_installed(method)}
+
+    def report(path: str, mode: str) -> None:
+        frames = traceback.walk_stack(sys._getframe())
+        if not _IN_CACHE.search(path) and any(frame.f_code in codes for frame, _ in frames):
+            listener(Path(path), mode)
+
+    return watching_opens(report) if codes else nullcontext()
 
 
 READ_FILES = "a file that a callback reads"

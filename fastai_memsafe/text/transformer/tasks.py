@@ -20,7 +20,7 @@ from fastcore.basics import listify
 from torch import Tensor
 
 from ...loading.token_means import IGNORED
-from ...migrations.transformer_exports import upgrade_task
+from ...migrations.import_paths import upgrade_task
 from ..factory_arguments import SplitStore
 from ..store_tokenizer import StoreTokenizer
 from ..stored_dataset import StoredDataset, Task, TextDataset
