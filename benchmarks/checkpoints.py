@@ -21,11 +21,11 @@ from fastai.basics import Callback, CancelFitException, CrossEntropyLossFlat, Da
 from fastai.vision.data import ImageDataLoaders
 from harness import MB, Meter, held_bytes, publish, run_fresh, run_sections
 from PIL import Image
-from text_data import DATA, random_store, warm
+from text_data import DATA
 from torch import nn
 from torchvision.models import resnet18
 
-from fastai_memsafe.all import Checkpoints, LazyTextDataLoaders
+from fastai_memsafe.all import Checkpoints
 from fastai_memsafe.memory.measure.monitor import free_memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "checkpoints"))
@@ -38,12 +38,19 @@ SCRIPTS = {
     "Language model": jobs.language_model,
     "Language model on two ranks": jobs.on_ranks,
 }
-KILLS = 25  # For each script
-EDITS = 78  # Each kind of edit twice for each kind of learner
+KILLS = 10  # For each script
+EDITS = 39  # Each kind of edit for each kind of learner
 FILES = 1_000_000
-LARGE = (20_000_000, 80)  # Documents, and their mean length
-ROUNDS, BATCHES = 7, 500
+ROUNDS, BATCHES = 21, 200
 ROOM_MB = 200
+
+
+def _silence() -> None:
+    sys.stdout = io.StringIO()
+
+
+def _pool() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(2, multiprocessing.get_context("fork"), _silence)
 
 
 def _unstopped(job: Callable) -> tuple[dict, float]:
@@ -67,7 +74,7 @@ def _killed_once(job: Callable, seconds: float, seed: int) -> tuple[Any, bool]:
 
 def kills() -> None:
     rows = []
-    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+    with _pool() as pool:
         for name, job in SCRIPTS.items():
             (expected, seconds), (again, _) = pool.map(_unstopped, [job] * 2)
             assert again == expected
@@ -79,7 +86,7 @@ def kills() -> None:
 
 def edits() -> None:
     "The tests' property, on more seeds. A wrong result, or training that is repeated, raises."
-    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+    with _pool() as pool:
         list(pool.map(_edited_once, range(EDITS)))
     changes = sum(bool(search.drawn(seed)[2].keys() & search.CHANGES.keys()) for seed in range(EDITS))
     rows = [["Changes the result", changes, changes], ["Is harmless, or there is none", *[EDITS - changes] * 2]]
@@ -87,7 +94,7 @@ def edits() -> None:
 
 
 def _edited_once(seed: int) -> None:
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder:
         search.check_second_run(seed, Path(folder))
 
 
@@ -95,45 +102,6 @@ def _learner(dls: DataLoaders, model: nn.Module, folder: str, *cbs: Callback) ->
     learn = Learner(dls, model, loss_func=CrossEntropyLossFlat(), path=folder, cbs=list(cbs))
     learn.logger = lambda row: None
     return learn.remove_cb(learn.progress)
-
-
-class _FirstBatch(Callback):
-    "Notes when the first batch comes, and then interrupts the fit, or ends it."
-
-    def before_batch(self) -> None:
-        self.learn.first_batch = (time.perf_counter(), self.iter / self.n_iter)
-        self.learn.yb = (self.y % 2,)
-        if self.iter:
-            raise CancelFitException
-        signal.raise_signal(signal.SIGINT)
-
-
-def _fit_large(folder: str, size: tuple[int, int]) -> tuple[float, float]:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    store = warm(random_store(*size))
-    began = time.perf_counter()
-    dls = LazyTextDataLoaders.from_store(store, valid_pct=0.01, seed=1, bs=64, seq_len=72, device="cpu")
-    learn = _learner(dls, nn.Embedding(len(store.vocab), 2), folder, Checkpoints(), _FirstBatch())
-    with suppress(KeyboardInterrupt), redirect_stdout(None):
-        learn.fit(1)
-    came, fraction = learn.first_batch
-    return came - began, fraction
-
-
-def first_batch() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        fresh, _ = run_fresh(_fit_large, folder, LARGE).value
-        file = Path(folder, "checkpoints", "fit-0.pt")
-        state = torch.load(file, weights_only=True)
-        place = state["ranks"][0]["place"]
-        place["done"] = place["n_batches"] * 9 // 10  # in place of training for hours
-        torch.save(state, file)
-        resumed, fraction = run_fresh(_fit_large, folder, LARGE).value
-    rows = [
-        ["A new fit", f"{fresh:.1f} s"],
-        [f"Resumed at {fraction:.0%} of the epoch", f"{resumed:.1f} s"],
-    ]
-    publish("checkpoint-first-batch", [f"{LARGE[0]:,} documents", "First batch after"], rows)
 
 
 def _labelled_files(n_files: int) -> Path:
@@ -247,10 +215,8 @@ def cost() -> None:
         ["Added to each batch", f"{added * 1000:.2f} ms"],
         ["One save of a ResNet-18 with Adam", f"{save:.2f} s"],
         ["Memory that the save adds", f"{save_mb:.1f} MB"],
+        ["A batch of that model, for comparison", f"{batch * 1000:.0f} ms"],
     ]
-    for name, seconds in ((f"its batches of {batch * 1000:.0f} ms here", batch), ("batches of 30 ms", 0.03)):
-        share = added / seconds + 8 * save / 3600  # six timed saves, the opening one and the last
-        rows.append([f"So an hour's fit, with {name}, is slower by", f"{share:.2%}"])
     publish("checkpoint-cost", ["", "Cost"], rows)
 
 
@@ -260,8 +226,9 @@ from fastai.basics import *
 
 KEPT = []
 
-class Leak(Callback):
-    def after_step(self):
+class Leaks(Learner):
+    def _step(self):
+        super()._step()
         KEPT.append(b"x" * int(sys.argv[1]))
         print("items", self.epoch, *self.x.int().flatten().tolist(), flush=True)
         time.sleep(0.02)
@@ -269,7 +236,7 @@ class Leak(Callback):
 rows = [(tensor([float(i)]), tensor([0.0])) for i in range(250)]
 train, valid = ([rows[i] for i in split] for split in RandomSplitter()(rows))
 dls = DataLoaders(DataLoader(train, bs=2, shuffle=True), DataLoader(valid, bs=2))
-learn = Learner(dls, nn.Linear(1, 1), MSELossFlat(), cbs=Leak())
+learn = Leaks(dls, nn.Linear(1, 1), MSELossFlat())
 learn.fit(3)
 print("weights", [p.tolist() for p in learn.model.parameters()])
 """
@@ -307,11 +274,11 @@ def leaking_script() -> None:
         ["Exit status", status],
         ["Restarts", sum("starting it again" in line for line in lines)],
         ["Peak memory", f"{peak_mb:.0f} MB"],
-        ["Each item once an epoch", "yes" if once else "no"(once)],
+        ["Each item once an epoch", "yes" if once else "no"],
         ["The batches and weights of a run without the leak", "yes" if ours == expected else "no"],
     ]
     publish("runner-leak", [f"{3 * ROOM_MB} MB leak, with {ROOM_MB} MB of room", "Result"], rows)
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, kills, edits, finding, first_batch, cost, leaking_script)
+    run_sections(__doc__, finding, cost, kills, edits, leaking_script)

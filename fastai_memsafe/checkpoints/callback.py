@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..base.files import local_path
 from ..base.followed_fits import Follower, FollowsFits
+from .finding.search import Resume
 from .saving_fit import SavingFinder, SavingFit
 from .stops import StoppableFit
 from .timer import parse_interval
@@ -30,15 +31,17 @@ class Checkpoints(FollowsFits):
         | os.PathLike = "checkpoints",  # A folder, which any number of fits may share, relative to `learn.path`
         *,
         every: str | int | timedelta = "10min",  # A duration, or a number of training batches
-        resume: bool = True,  # With `False`, each fit is trained from its start
+        resume: Resume = True,  # `False` trains each fit from its start; "adapt" carries on after a change
         keep: int = 3,  # How many runs of one notebook cell keep their fits
     ) -> None:
         parse_interval(every)
+        if resume not in (True, False, "adapt"):
+            raise ValueError(f'`resume` must be True, False or "adapt", but is {resume!r}.')
         if not isinstance(keep, Integral) or keep < 1:
             raise ValueError(f"`keep` must be a whole number from 1 up, but is {keep!r}.")
         self.folder: str = os.fspath(path)
         self.every: str | int | timedelta = every
-        self.resume: bool = resume
+        self.resume: Resume = resume
         self.keep: int = keep
 
     def __call__(self, event_name: str) -> object:

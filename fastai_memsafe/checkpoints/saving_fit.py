@@ -6,23 +6,31 @@
 __all__ = ['SavingFinder', 'SavingFit']
 
 # %% ../../nbs/api/checkpoints/saving_fit.ipynb #f411de0c
+import os
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from fastai.learner import Learner
 
 from ..base.generators import generators_restored
 from ..base.internals import Body, Stage, validate
 from ..base.learners import outside_a_fit
+from .adapting import copy_adapted, for_ranks
+from .finding.coming_fit import ComingFit, note_interruption, note_result, parts_of_ranks
 from .finding.fit_identity import Description, weight_digests
+from .finding.nearest import how_to_adapt, in_words
 from .finding.observers import own_methods
-from .finding.search import Found, Search, joined_ranks, parts_of_rank
-from .fit_folder import Record, State, make_room
-from .place import ItemOrder, Place, open_epoch
+from .finding.search import Found, Resume, Search
+from .fit_folder import FitFolder, State, make_room
+from .items import ItemList, ItemOrder
+from .place import Place, open_epoch
+from .resuming import Resumption, restore
 from .saver import CannotSave, Saver
-from .signals import HeldSignals
+from .signals import HeldSignals, HeldWorkerDeaths, end_idle_fork_server
 from .state.learner_state import device_of
 from .state.logs import MeasureMetrics, cut_logs, drop_repeats, log_sizes
 from .state.randomness import Generators
@@ -33,69 +41,86 @@ from ..loading.adapters import adapt
 from ..loading.passes import LoaderPass
 from ..migrations.checkpoint_folders import upgraded_state
 
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #08c572e8
+def _adapt(folder: FitFolder, fit: ComingFit, found: Found) -> Found:
+    "Give the new record its copy of the checkpoint that is to be adapted."
+    old, record = found.to_adapt, found.record
+    assert old is not None
+    folder.write_record(record)  # first, or a kill would leave a file that no record owns
+    leak = copy_adapted(folder, old, upgraded_state(folder.read(old.file), fit.learn), record, fit.description)
+    changes = in_words(record.identity.differences(old.identity) or fit.evidence.differences(old.identity), most=8)
+    news = f"{folder.path / old.file} is adapted as {record.file}. What changed: {changes or 'nothing'}.{leak}"
+    return Found(record, True, news, old)
+
+
+def _note_beginning(folder: FitFolder, fit: ComingFit, found: Found) -> Found:
+    "Write down that the fit begins. A finished fit is trained again if its checkpoint lacks a callback's results."
+    record, collectors = found.record, fit.description.collectors()
+    lacks_results = record.progress == "all" and not set(collectors) <= set(record.collectors)
+    if found.has_checkpoint and lacks_results and not found.to_adapt:
+        reason = "for a callback whose results the checkpoint does not have"
+        found = Found(record, False, f"{folder.path / record.file} finished before, but is trained again {reason}.")
+    if not (found.has_checkpoint and record.progress == "all"):
+        cut_logs(fit.learn, record.log_sizes)
+        record.log_sizes = log_sizes(fit.learn)
+    if not (found.has_checkpoint and record.progress == "all") or found.to_adapt:
+        record.collectors = collectors
+    if not found.has_checkpoint:
+        record.progress, record.adapted_from = "none", ""
+    with suppress(OSError):  # a full disk is reported by the first save
+        if (found.to_adapt or not found.has_checkpoint) and not fit.is_finder:
+            ItemList.of(fit.description.data.sets[0]).write(folder.items_file(record))
+        folder.write_record(record)
+    return found._replace(to_adapt=None)
+
 # %% ../../nbs/api/checkpoints/saving_fit.ipynb #071720a7
 class _FoundFit(Tracker):
     "A fit that is looked up in the folder before it begins."
 
-    def __init__(self, learn: Learner, path: Path, resume: bool, keep: int) -> None:
+    def __init__(self, learn: Learner, path: Path, resume: Resume, keep: int) -> None:
         super().__init__(learn, Saver(learn, path))
         self.resume = resume
         self.keep = keep
-        self.search: Search | None = None  # On rank 0
-        self.item_order = ItemOrder()
+        self.fit: ComingFit | None = None  # On rank 0
 
-    def on_pass(self, current: LoaderPass, place: Place) -> None:
+    def on_pass(self, current: LoaderPass, place: Place, rest: np.ndarray | None) -> None:
         saver = self.saver
-        options = (saver.ranks.share, device_of(self.learn), saver.generators, self.item_order)
+        options = (saver.ranks.share, device_of(self.learn), saver.generators, saver.item_order, rest)
         current.opener = partial(open_epoch, current.dl, place, *options)
 
-    def _look_up(self, stack: ExitStack) -> State | None:
-        "Find the fit's record and lock it until `stack` is closed. Returns the checkpoint to go on from, if any."
-        saver, description = self.saver, Description(self.learn)
-        saver.ranks.lead(saver.folder.create)  # so that it is refused before the look at all items
+    def _look_up(self, stack: ExitStack) -> Resumption | None:
+        "Find the fit's record, lock it until `stack` is closed, and get ready to go on from its checkpoint, if any."
+        saver, folder, description = self.saver, self.saver.folder, Description(self.learn)
+        saver.ranks.lead(folder.create)  # so that it is refused before the look at all items
         settings = description.settings()
-        parts = joined_ranks(saver.ranks.run(partial(parts_of_rank, description))) | settings
+        parts = parts_of_ranks(description, saver.ranks) | settings
         saver.generators = Generators(description.objects, description.loading_objects)
         saver.observers = description.observers
         saver.attributes.note_start(description.copies_of_weights)
-        saver.record, has_checkpoint, news = saver.ranks.lead(partial(self._find, stack, description, parts))
+        saver.record, has_checkpoint, news, _ = saver.ranks.lead(partial(self._find, stack, description, parts))
         if news:
             saver.say(news, once=True)
         if not has_checkpoint:
             return None
-        if not all(saver.ranks.run((saver.folder.path / saver.record.file).exists)):
-            raise ValueError(f"The ranks find different checkpoints in {saver.folder.path}. Choose a shared folder.")
-        self.item_order = ItemOrder.since(description.data.sets[0], self._items_file)
-        return upgraded_state(saver.folder.read(saver.record.file), self.learn)
+        if not all(saver.ranks.run((folder.path / saver.record.file).exists)):
+            raise ValueError(f"The ranks find different checkpoints in {folder.path}. Choose a shared folder.")
+        saver.item_order = ItemOrder.since(description.data.sets[0], folder.items_file(saver.record))
+        state = for_ranks(upgraded_state(folder.read(saver.record.file), self.learn), saver.ranks.share.world)
+        self.resumption = Resumption(saver, state, adapts=self.resume == "adapt")
+        self.saved = self.resumption.place and replace(self.resumption.place)
+        return self.resumption
 
     def _find(self, stack: ExitStack, description: Description, parts: dict) -> Found:
         folder = self.saver.folder
-        self.search = Search(folder, description, parts)
+        self.fit = ComingFit(description, parts)
         with folder.locked():
-            record, has_checkpoint, news = self.search.find(stack, self.resume)
-            collectors = description.collectors()
-            if has_checkpoint and record.progress == "all" and not set(collectors) <= set(record.collectors):
-                has_checkpoint, news = False, f"{self._name(record)} finished before, but is trained again {_COLLECT}"
-            if not (has_checkpoint and record.progress == "all"):
-                cut_logs(self.learn, record.log_sizes)
-                record.log_sizes, record.collectors = log_sizes(self.learn), collectors
-            self.saver.record = record
-            if not has_checkpoint:
-                record.progress = "none"
-            with suppress(OSError):  # a full disk is reported by the first save
-                folder.write_record(record)
-                if not has_checkpoint:
-                    ItemOrder.write(description.data.sets[0], self._items_file)
-            for removed in () if has_checkpoint else make_room(folder, record, self.keep):
-                self.saver.say(f"{self._name(removed)} is deleted, as the folder takes more of the disk than is free.")
-        return Found(record, has_checkpoint, news)
-
-    @property
-    def _items_file(self) -> Path:
-        return self.saver.folder.own_folder(self.saver.record) / "items.npy"
-
-    def _name(self, record: Record) -> Path:
-        return self.saver.folder.path / record.file
+            found = Search(self.fit, folder, stack, self.saver.ranks.share.world).find(self.resume)
+            found = _note_beginning(folder, self.fit, _adapt(folder, self.fit, found) if found.to_adapt else found)
+            for removed in () if found.has_checkpoint else make_room(folder, found.record, self.keep):
+                self.saver.say(
+                    f"{folder.path / removed.file} is deleted, as the folder takes more of the disk than is free."
+                )
+        return found
 
     def _save_end(self, with_weights: bool) -> OSError | CannotSave | None:
         try:
@@ -106,18 +131,14 @@ class _FoundFit(Tracker):
             self.saver.record.collectors = []
         return self.saver.write(state, "all")
 
-
-_COLLECT = "for a callback whose results the checkpoint does not have."
-
-
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #892a1f49
 class SavingFinder(_FoundFit):
     "An `lr_find` under `Checkpoints`."
 
     def run(self, fit: Stage, body: Body) -> None:
         with ExitStack() as stack, unwrapped_on_error(self.learn):
-            if state := self._look_up(stack):
+            if self._look_up(stack):
                 self.saver.say("`lr_find` ran before, so its curve is taken from that run.")
-                self.resume_from(state)
             self.run_fit(fit, body)
 
     def on_end(self) -> None:
@@ -126,66 +147,24 @@ class SavingFinder(_FoundFit):
     def leave_checkpoint(self) -> str:
         return ""
 
-# %% ../../nbs/api/checkpoints/saving_fit.ipynb #e64713f1
-class SavingFit(_FoundFit):
-    "Any other fit under `Checkpoints`."
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #0eb2b205
+class _TimedFit(_FoundFit):
+    "Saves when the timer or a signal says so."
 
-    def __init__(self, learn: Learner, path: Path, resume: bool, keep: int, interval: Interval) -> None:
+    def __init__(self, learn: Learner, path: Path, resume: Resume, keep: int, interval: Interval) -> None:
         super().__init__(learn, path, resume, keep)
         self.timer = Timer(interval)
         self.signals = HeldSignals(self._on_signal)
+        self.worker_deaths = HeldWorkerDeaths(lambda: self.at_rest or "_pass" not in vars(self))
         self._before_validation = False
-
-    def run(self, fit: Stage, body: Body) -> None:
-        with ExitStack() as stack:
-            is_skipped = self._begin(stack)
-            sizes = log_sizes(self.learn)
-            try:
-                with (
-                    self.signals,
-                    unwrapped_on_error(self.learn),
-                    saves_reported(self.note_saved_file, self.learn.model),
-                    opens_reported(self._note_opened, self._methods()),
-                ):
-                    self.run_fit(fit, body)
-            except BaseException:
-                if self.search:
-                    with suppress(Exception):  # the first error is the one to show
-                        self.search.note_interruption()
-                raise
-            if self.search:
-                self.search.note_result(self.saver.record, weight_digests(self.learn))
-                if is_skipped:
-                    drop_repeats(self.learn, sizes)
-
-    def leave_checkpoint(self) -> str:
-        error = self._save() if self.at_rest else None
-        problem = f"The fit could not be saved ({error}). " if error else ""
-        if self.saved is None:
-            return problem.strip()
-        return (
-            f"{problem}A checkpoint is in {self.saver.folder.path}. Run the script or the cell again to carry on from "
-            f"{self.saved}."
-        )
-
-    def on_pass(self, current: LoaderPass, place: Place) -> None:
-        super().on_pass(current, place)
-        self._before_validation = not place.training
-        if place.training and (reason := adapt(current.dl).unplannable):
-            self.saver.say(
-                f"to resume, the training loader is read from its start and the finished batches are dropped, because "
-                f"{reason}. That is exact if it then gives the same batches, so keep its number of workers.",
-                once=True,
-            )
-        if self.saved is None and place.key == (0, 0, 0):
-            self._report(self._save())
 
     def on_rest(self) -> None:
         assert self.place is not None
-        self.timer.batches += self.place.training and self.place.done > self._first_batch
+        self.timer.batches += self.place.training and self.place.done > self.first_batch
         is_due = not self.is_saved and self.timer.is_due(before_validation=self._before_validation)
         self._before_validation = False
         self._attend(is_due)
+        self.worker_deaths.release()
 
     def on_error(self) -> None:
         if self.saver.ranks.share.world == 1 and self.place and self.place.key > (0, 0, 0):  # ranks may be anywhere
@@ -194,39 +173,6 @@ class SavingFit(_FoundFit):
 
     def on_end(self) -> None:
         self._report(self._save_end(with_weights=True))
-
-    def _begin(self, stack: ExitStack) -> bool:
-        "Get ready to go on from the fit's checkpoint, if it has one. Returns whether it has finished."
-        if not (state := self._look_up(stack)):
-            return False
-        self.resume_from(state)
-        name = self._name(self.saver.record)
-        if not state["finished"]:
-            self.saver.say(f"{name} carries on from {self.saved}.")
-            return False
-        self.saver.say(f"{name} finished before, so it is skipped.")
-        if self.saver.table.new_metrics and self.saver.table.rows and self.saver.ranks.share.world == 1:
-            self._measure_new_metrics(state)
-        return True
-
-    def _methods(self) -> list:
-        return [method for cb in self.learn.cbs for method in own_methods(cb)]
-
-    def _note_opened(self, file: Path, mode: str) -> None:
-        if mode[0] in "wx":
-            self.note_saved_file(file)
-        elif mode[0] == "a" or "+" in mode:
-            self.saver.files.note_written(file)
-        elif not all(cb in self.saver.observers or not own_methods(cb) for cb in self.learn.cbs):
-            self.saver.files.note_read(file)
-
-    def _measure_new_metrics(self, state: State) -> None:
-        new = [self.learn.metrics[number] for number in self.saver.table.new_metrics]
-        measure = MeasureMetrics(new, self.learn.recorder)
-        with generators_restored(), outside_a_fit(self.learn, [measure]):
-            self.saver.restore(state)
-            validate(self.learn)
-        self.saver.table.add_to_last(measure.results())
 
     def _on_signal(self) -> None:
         "One process need not wait for a slow loader, or for a validation batch."
@@ -263,3 +209,88 @@ class SavingFit(_FoundFit):
         elif error:
             path, reason = self.saver.folder.path, error.strerror or error
             self.saver.warn(f"cannot write to {path} ({reason}). The fit goes on, and tries again later.")
+
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #4ac9c89c
+def _measure_new_metrics(saver: Saver, state: State) -> None:
+    "Validate a skipped fit for the metrics that it did not have."
+    learn = saver.learn
+    measure = MeasureMetrics([learn.metrics[number] for number in saver.table.new_metrics], learn.recorder)
+    with generators_restored(), outside_a_fit(learn, [measure]):
+        restore(saver, state)
+        validate(learn)
+    saver.table.add_to_last(measure.results())
+
+
+def _note_opened(fit: Tracker, file: Path, mode: str) -> None:
+    "A callback has opened `file`."
+    if mode[0] in "wx":
+        fit.note_saved_file(file)
+    elif mode[0] == "a" or "+" in mode:
+        fit.saver.files.note_written(file)
+    elif not all(cb in fit.saver.observers or not own_methods(cb) for cb in fit.learn.cbs):
+        fit.saver.files.note_read(file)
+
+# %% ../../nbs/api/checkpoints/saving_fit.ipynb #e64713f1
+class SavingFit(_TimedFit):
+    "Any fit under `Checkpoints` other than `lr_find`."
+
+    def run(self, fit: Stage, body: Body) -> None:
+        learn = self.learn
+        with ExitStack() as stack:
+            is_skipped = self._begin(stack)
+            sizes, methods = log_sizes(learn), [method for cb in learn.cbs for method in own_methods(cb)]
+            end_idle_fork_server(os.getpid())
+            has_torchs_workers = any(adapt(dl).unplannable for dl in learn.dls.loaders)
+            try:
+                with (
+                    self.signals,
+                    self.worker_deaths if has_torchs_workers else nullcontext(),
+                    unwrapped_on_error(learn),
+                    saves_reported(self.note_saved_file, learn.model),
+                    opens_reported(partial(_note_opened, self), methods),
+                ):
+                    self.run_fit(fit, body)
+            except BaseException:
+                if self.fit:
+                    with suppress(Exception):  # the first error is the one to show
+                        note_interruption(self.fit)
+                raise
+            if self.fit:
+                note_result(self.fit, self.saver.record, weight_digests(learn))
+                if is_skipped:
+                    drop_repeats(learn, sizes)
+
+    def leave_checkpoint(self) -> str:
+        error = self._save() if self.at_rest else None
+        problem = f"The fit could not be saved ({error}). " if error else ""
+        if self.saved is None:
+            return problem.strip()
+        return (
+            f"{problem}A checkpoint is in {self.saver.folder.path}. Run the script or the cell again to carry on from "
+            f"{self.saved}. If you change the batch size or the data first, {how_to_adapt()}."
+        )
+
+    def on_pass(self, current: LoaderPass, place: Place, rest: np.ndarray | None) -> None:
+        super().on_pass(current, place, rest)
+        self._before_validation = not place.training
+        if place.training and (reason := adapt(current.dl).unplannable):
+            self.saver.say(
+                f"to resume, the training loader is read from its start and the finished batches are dropped, because "
+                f"{reason}. That is exact if it then gives the same batches, so keep its number of workers.",
+                once=True,
+            )
+        if self.saved is None and place.key == (0, 0, 0):
+            self._report(self._save())
+
+    def _begin(self, stack: ExitStack) -> bool:
+        "Look the fit up, and say what was found. Returns whether it has finished."
+        if not (resumption := self._look_up(stack)):
+            return False
+        saver, is_finished = self.saver, resumption.place is None
+        name = f"{saver.folder.path / saver.record.file}{', an adapted fit,' if saver.record.adapted_from else ''}"
+        saver.say(
+            f"{name} finished before, so it is skipped." if is_finished else f"{name} carries on from {self.saved}."
+        )
+        if is_finished and saver.table.new_metrics and saver.table.rows and saver.ranks.share.world == 1:
+            _measure_new_metrics(saver, resumption.state)
+        return is_finished

@@ -6,8 +6,10 @@
 __all__ = ['StoppableFit']
 
 # %% ../../nbs/api/checkpoints/stops.ipynb #785511b0
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -15,10 +17,12 @@ from fastai.learner import Learner
 
 from ..base.internals import Body, Stage
 from ..base.learners import attributes_restored
-from .finding.fit_identity import Description
+from .finding.coming_fit import parts_of_ranks
+from .finding.fit_identity import BATCH_SIZE, EARLIER_FITS, SEED, Description
+from .finding.loaded_data import SETS
 from .finding.process_history import loop_counters, process_history
-from .finding.search import EARLIER_FITS, joined_ranks, parts_of_rank
-from .fit_folder import Record, State
+from .fit_folder import FitFolder, Record, State
+from .items import ItemList
 from .saver import CannotSave, Saver
 from .state.logs import log_sizes
 from .state.saved_files import saves_reported
@@ -28,10 +32,34 @@ from ..migrations.checkpoint_folders import upgrade_folder
 
 # %% ../../nbs/api/checkpoints/stops.ipynb #6ae68a7f
 _LACKS = "was saved by the guard, which cannot tell which weights the fit started from. They are taken to be the same."
-_OF_A_FINDER = ("the number of ranks", "the seed", "the model", "the training set", "the validation set")
+_OF_A_FINDER = (BATCH_SIZE, SEED, "the model", *SETS)
 _finders: WeakKeyDictionary[Learner, list[tuple[int, State]]] = WeakKeyDictionary()  # Each after so many fits
 
 
+def _write_records(
+    folder: FitFolder, description: Description, parts: dict, n_earlier: int, sizes: dict[str, int], stack: ExitStack
+) -> Record:
+    "Add the record of the fit, which follows `n_earlier` of its learner, and those of the learner's `lr_find`s."
+    with folder.locked():
+        upgrade_folder(folder)
+        for earlier in folder.records():
+            if earlier.lacks:  # of an earlier stop, which nobody has carried on from
+                folder.remove(earlier)
+        for n_before, state in _finders.get(description.learn, []):
+            known = {name: parts[name] for name in _OF_A_FINDER if name in parts} | {EARLIER_FITS: str(n_before)}
+            finder = replace(folder.add(Identity(known), is_finder=True), progress="all", lacks=_LACKS)
+            folder.write_record(finder)
+            folder.write(finder, state | {"files": {}})
+        record = folder.add(Identity(parts | {EARLIER_FITS: str(n_earlier)}), is_finder=False)
+        split = description.data.split()
+        record.lacks, record.split, record.log_sizes = _LACKS, split and list(split), sizes
+        record.counters, record.used_at = loop_counters(), time.time()
+        folder.take(record, stack)
+        ItemList.of(description.data.sets[0]).write(folder.items_file(record))
+        folder.write_record(record)
+    return record
+
+# %% ../../nbs/api/checkpoints/stops.ipynb #116607c9
 class StoppableFit(Tracker):
     "A fit without `Checkpoints` that may be stopped."
 
@@ -73,7 +101,7 @@ class StoppableFit(Tracker):
             return f"No checkpoint could be saved ({error})."
         return (
             f"To carry on from {self.saved}, add `Checkpoints({self.folder.as_posix()!r})` to the learner's callbacks "
-            "and run the script or the cell again."
+            'and run the script or the cell again. If you change the batch size or the data, give it `resume="adapt"`.'
         )
 
     def _add_record(self, stack: ExitStack) -> None:
@@ -81,26 +109,7 @@ class StoppableFit(Tracker):
             vars(self.learn).update(self._unwrapped)
             description = Description(self.learn, self._hypers)
             parts = description.settings()
-        parts |= joined_ranks(self.saver.ranks.run(lambda: parts_of_rank(description)))
+        parts |= parts_of_ranks(description, self.saver.ranks)
         self.saver.observers = description.observers
-        self.saver.record = self.saver.ranks.lead(lambda: self._write_records(parts, description, stack))
-
-    def _write_records(self, parts: dict, description: Description, stack: ExitStack) -> Record:
-        folder = self.saver.folder
-        with folder.locked():
-            upgrade_folder(folder)
-            for earlier in folder.records():
-                if earlier.lacks:  # of an earlier stop, which nobody has carried on from
-                    folder.remove(earlier)
-            for n_earlier, state in _finders.get(self.learn, []):
-                known = {name: parts[name] for name in _OF_A_FINDER if name in parts} | {EARLIER_FITS: str(n_earlier)}
-                finder = replace(folder.add(Identity(known), is_finder=True), progress="all", lacks=_LACKS)
-                folder.write_record(finder)
-                folder.write(finder, state | {"files": {}})
-            record = folder.add(Identity(parts | {EARLIER_FITS: str(self.n_earlier)}), is_finder=False)
-            split = description.data.split()
-            record.lacks, record.split, record.log_sizes = _LACKS, split and list(split), self._log_sizes
-            record.counters = loop_counters()
-            folder.take(record, stack)
-            folder.write_record(record)
-        return record
+        write = partial(_write_records, self.saver.folder, description, parts, self.n_earlier, self._log_sizes, stack)
+        self.saver.record = self.saver.ranks.lead(write)

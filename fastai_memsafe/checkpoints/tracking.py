@@ -6,127 +6,40 @@
 __all__ = ['Tracker', 'unwrapped_on_error']
 
 # %% ../../nbs/api/checkpoints/tracking.ipynb #bcd31c37
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastai.callback.core import CancelEpochException, CancelFitException, CancelValidException
 from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 from fastcore.imports import noop
 
 from ..base.internals import Body, Stage
-from .fit_folder import State
+from .finding.loaded_data import batch_size_of
+from .items import SeenItems, no_bits
 from .place import Place
+from .resuming import Resumption
 from .saver import CannotSave, Saver
 from .state.learner_state import device_of
-from .state.logs import backdate_bar, last_row
+from .state.logs import last_row
 from ..loading.adapters import adapt
 from ..loading.passes import LoaderPass, coming_pass, put_back
 
 # %% ../../nbs/api/checkpoints/tracking.ipynb #29560d66
-_SMALL = 2**16  # Validation may add to a callback's small tensors in place
+class _Stages:
+    "Hands each stage of a fit to its method. Those that a callback starts, as by validating, run as they are."
 
-
-class Tracker:
-    "Follows one fit. `place` is where it last stood between two batches, and `at_rest` says that it still does."
-
-    def __init__(self, learn: Learner, saver: Saver) -> None:
-        self.learn = learn
-        self.saver = saver
-        self.place: Place | None = None
-        self.at_rest = False
-        self.saved: Place | None = None  # A copy of the place of the last checkpoint
-        self._resume_from: State | None = None
-        self._attributes: dict[str, Any] | None = None  # From the start of validation
-        self._is_training = False  # Between `before_fit` and `after_fit`
-        self._inside: str | None = None  # The stage whose body is running; `None` while callbacks are
-        self._n_passes = 0  # In this epoch
-        self._pass: LoaderPass | None = None
-        self._device = device_of(learn)
-        self._first_batch = 0  # Of this pass, in this process
-
-    @property
-    def is_saved(self) -> bool:
-        return self.saved is not None and self.place is not None and self.saved.key == self.place.key
-
-    def run(self, fit: Stage, body: Body) -> None:
-        "Run, resume or skip the fit."
-        raise NotImplementedError
-
-    def leave_checkpoint(self) -> str:
-        "Save now if that is possible, and say how to carry on."
-        raise NotImplementedError
-
-    def on_pass(self, current: LoaderPass, place: Place) -> None:
-        "A pass is about to begin at `place`."
-
-    def on_rest(self) -> None:
-        "The fit stands between two batches."
-
-    def on_error(self) -> None:
-        "An error ends the fit while it is at rest."
-
-    def on_end(self) -> None:
-        "The fit has finished, and `after_fit` is to come."
-
-    def note_saved_file(self, file: Path) -> None:
-        "What `before_fit` and `after_fit` save, they save again in a second run."
-        self.saver.files.note_written(file)
-        if self._is_training and not file.name.startswith(".") and file.stem != "memory_guard":  # which are ours
-            self.saver.files.note(file)
-
-    def save(self) -> OSError | CannotSave | None:
-        "Save the fit, which must be at rest, unless its place is saved already."
-        assert self.place is not None
-        if self.is_saved:
-            return None
-        try:
-            state = self.saver.take(self.place, self._attributes)
-        except CannotSave as problem:
-            return problem
-        error = self.saver.write(state, "some" if self.place.key > (0, 0, 0) else "none")
-        if error is None:
-            self.saved = Place(**vars(self.place))
-        return error
-
-    def resume_from(self, state: State) -> None:
-        "Have `run_fit` go on from `state`."
-        self._resume_from = state
-        self.saved = None if state["finished"] else Place(**self.saver.place_in(state))
-        self.saver.restore_logs(state)
-        if state["finished"] or self.saved.key > (0, 0, 0):  # type: ignore[union-attr]
-            getattr(self.learn.dls, "n_inp", None)  # which may load an item, as it did in the first run's first batch
-        self.saver.restore_orders(state, self.learn.dls.loaders)  # before distributed training wraps the loaders
-
-    def run_fit(self, fit: Stage, body: Body) -> None:
-        fit(partial(self._fit_body, body))
-
-    def _fit_body(self, body: Body) -> None:
-        self.saver.attributes.note_set_up()
-        self.saver.structure.note_set_up()
-        if self._resume_from:
-            self.saver.restore(self._resume_from)
-            if hasattr(self.learn, "recorder"):
-                self.saver.table.show(self.learn)
-            if self._resume_from["finished"]:
-                self.saver.restore_orders(self._resume_from, self.learn.dls.loaders)
-                self._resume_from = None
-                return
-        self._is_training = True
-        try:
-            self._run_inside("fit", body)
-        except CancelFitException:  # as fastai would, but so that the last checkpoint comes after it
-            self.learn("after_cancel_fit")
-        finally:
-            self._is_training = False
-        self._resume_from = None
-        self.on_end()
+    _inside: str | None = None  # The stage whose body is running; `None` while callbacks are
+    _run_epoch: Callable[..., None]
+    _run_pass: Callable[..., None]
+    _run_batch: Callable[..., None]
 
     def run_stage(self, name: str, stage: Stage, body: Body) -> None:
-        "Run one stage of the fit. Those that a callback starts, as with `learn.validate()`, are not the fit's own."
         outer, self._inside = self._inside, None
         try:
             match outer, name:
@@ -148,12 +61,153 @@ class Tracker:
         finally:
             self._inside = None
 
-    def _is_done(self, *place: int) -> bool:
-        "Whether this epoch, or this pass of it, came before the checkpoint that the fit is to resume from."
-        return self._resume_from is not None and self.saved is not None and place < self.saved.key[: len(place)]
+    def on_pass(self, current: LoaderPass, place: Place, rest: np.ndarray | None) -> None:
+        "A pass is about to begin at `place`, with the items `rest` if it is dealt anew."
+
+    def on_rest(self) -> None:
+        "The fit stands between two batches."
+
+    def on_error(self) -> None:
+        "An error ends the fit while it is at rest."
+
+    def on_end(self) -> None:
+        "The fit has finished, and `after_fit` is to come."
+
+# %% ../../nbs/api/checkpoints/tracking.ipynb #290bcc96
+_SMALL = 2**16  # Validation may add to a callback's small tensors in place
+
+
+def _first_place(saver: Saver, dl: Any, number: int, training: bool) -> Place:
+    "The place at which pass `number` of this epoch, over `dl`, begins."
+    learn = saver.learn
+    orders = [adapt(one).get_order() for one in [*learn.dls.loaders, dl]]
+    generators = saver.generators.get(device_of(learn))
+    place = Place(learn.epoch, number, training, len(dl), orders, generators, generators)
+    place.bs, place.seen = batch_size_of(dl) * saver.ranks.share.world, no_bits() if training else None
+    return place
+
+
+class _Passes(_Stages):
+    "`place` is where the fit last stood between two batches, and `at_rest` says that it still does."
+
+    def __init__(self, learn: Learner, saver: Saver) -> None:
+        self.learn, self.saver = learn, saver
+        self.place: Place | None = None
+        self.at_rest = False
+        self.saved: Place | None = None  # A copy of the place of the last checkpoint
+        self.resumption: Resumption | None = None  # Until the fit has come to its checkpoint's place
+        self.first_batch = 0  # Of this pass, in this process
+        self._n_passes = 0  # In this epoch
+        self._attributes: dict[str, Any] | None = None  # From the start of validation
+
+    def _run_pass(self, stage: Stage, body: Body, training: bool) -> None:
+        is_done = self.resumption and self.resumption.is_done(self.learn.epoch, self._n_passes)
+        try:
+            stage(noop if is_done else partial(self._pass_body, body, training))
+        finally:
+            put_back(self.learn)
+            self._n_passes += 1
+
+    def _pass_body(self, body: Body, training: bool) -> None:
+        self._begin_pass(training)
+        try:
+            self._rest()
+            self._run_inside("pass", body)
+        except BaseException as error:
+            if self.at_rest and not isinstance(error, CancelValidException | CancelEpochException | CancelFitException):
+                self.on_error()
+            raise
+        finally:
+            self.at_rest = False
+            del self._pass
+
+    def _begin_pass(self, training: bool) -> None:
+        self._pass, self._device = coming_pass(self.learn), device_of(self.learn)
+        self.saver.structure.note_pass()
+        resumption, self.resumption, rest = self.resumption, None, None  # which also lets go of the mapped file
+        place = resumption.place if resumption else None
+        if resumption and place and place.key[:2] == (self.learn.epoch, self._n_passes):  # or a callback cancelled it
+            rest, self.saved = resumption.at_pass(self._pass.dl), replace(place)
+        else:
+            place = _first_place(self.saver, self._pass.dl, self._n_passes, training)
+        self.place, self.first_batch, self._attributes = place, place.done, None
+        self._seen = SeenItems(self._pass.dl, self.saver.item_order, place.seen)
+        if not training:
+            with suppress(TypeError, CannotSave):  # state that cannot be saved matters only when it is to be saved
+                self._attributes = self.saver.changed_attributes(copy_below=_SMALL)
+        self.on_pass(self._pass, place, rest)
+
+    def _run_batch(self, stage: Stage, body: Body) -> None:
+        place, epoch = self.place, self._pass.epoch
+        assert place is not None
+        self.at_rest = not place.training
+        number = self.learn.iter = self.learn.iter + self.first_batch
+        stage(body)
+        if place.training:
+            place.done, place.kept = number + 1, epoch.cursor.kept if epoch else None
+            place.generators = self.saver.generators.get(self._device)  # now, as fetching a batch draws from them
+            self._seen.add(epoch.last_items if epoch and not epoch.plan.windows else None)
+        self._rest()
+
+    def _rest(self) -> None:
+        if self.saver.stretch and self.place and self.place.training:
+            self.learn.pct_train = self.saver.stretch.pct_train(self.place.epochs_done / self.learn.n_epoch)
+        self.at_rest = True
+        self.on_rest()
+
+# %% ../../nbs/api/checkpoints/tracking.ipynb #fe1c0305
+class Tracker(_Passes):
+    "Follows one fit, and can save it whenever it is at rest."
+
+    _is_training = False  # Between `before_fit` and `after_fit`
+
+    @property
+    def is_saved(self) -> bool:
+        return self.saved is not None and self.place is not None and self.saved.key == self.place.key
+
+    def save(self) -> OSError | CannotSave | None:
+        "Save the fit, which must be at rest, unless its place is saved already."
+        assert self.place is not None
+        if self.is_saved:
+            return None
+        self.place.seen = self._seen.bits()
+        try:
+            state = self.saver.take(self.place, self._attributes)
+        except CannotSave as problem:
+            return problem
+        error = self.saver.write(state, "some" if self.place.key > (0, 0, 0) else "none")
+        if error is None:
+            self.saved = replace(self.place)
+        return error
+
+    def note_saved_file(self, file: Path) -> None:
+        "What `before_fit` and `after_fit` save, they save again in a second run."
+        self.saver.files.note_written(file)
+        if self._is_training and not file.name.startswith(".") and file.stem != "memory_guard":  # which are ours
+            self.saver.files.note(file)
+
+    def run_fit(self, fit: Stage, body: Body) -> None:
+        fit(partial(self._fit_body, body))
+
+    def _fit_body(self, body: Body) -> None:
+        self.saver.attributes.note_set_up()
+        self.saver.structure.note_set_up()
+        if self.resumption:
+            self.resumption.after_set_up()
+            if self.resumption.place is None:  # it finished before
+                self.resumption = None
+                return
+        self._is_training = True
+        try:
+            self._run_inside("fit", body)
+        except CancelFitException:  # as fastai would, but so that the last checkpoint comes after it
+            self.learn("after_cancel_fit")
+        finally:
+            self._is_training, self.resumption = False, None
+        self.on_end()
 
     def _run_epoch(self, stage: Stage, body: Body) -> None:
-        if self._is_done(self.learn.epoch):
+        if self.resumption and self.resumption.is_done(self.learn.epoch):
             return
         self._n_passes = 0
         self.saver.structure.note_epoch()
@@ -164,78 +218,6 @@ class Tracker:
         finally:
             if recorder and len(recorder.values) > n_rows:  # also if early stopping then cancelled the fit
                 self.saver.table.rows.append(last_row(self.learn))
-
-    def _run_pass(self, stage: Stage, body: Body, training: bool) -> None:
-        is_done = self._is_done(self.learn.epoch, self._n_passes)
-        try:
-            stage(noop if is_done else partial(self._pass_body, body, training))
-        finally:
-            put_back(self.learn)
-            self._n_passes += 1
-
-    def _pass_body(self, body: Body, training: bool) -> None:
-        self._pass, self._device = coming_pass(self.learn), device_of(self.learn)
-        self.saver.structure.note_pass()
-        self.place = self._resumed_place(self._pass) or self._new_place(self._pass, training)
-        self._first_batch = self.place.done
-        self._attributes = None
-        if not training:
-            with suppress(TypeError, CannotSave):  # state that cannot be saved matters only when it is to be saved
-                self._attributes = self.saver.changed_attributes(copy_below=_SMALL)
-        self.on_pass(self._pass, self.place)
-        try:
-            self._rest()
-            self._run_inside("pass", body)
-        except (CancelValidException, CancelEpochException, CancelFitException):
-            raise
-        except BaseException:
-            if self.at_rest:
-                self.on_error()
-            raise
-        finally:
-            self.at_rest = False
-            self._pass = None
-
-    def _new_place(self, current: LoaderPass, training: bool) -> Place:
-        orders = [adapt(dl).get_order() for dl in [*self.learn.dls.loaders, current.dl]]
-        generators = self.saver.generators.get(self._device)
-        return Place(self.learn.epoch, self._n_passes, training, len(current.dl), orders, generators, generators)
-
-    def _resumed_place(self, current: LoaderPass) -> Place | None:
-        state, self._resume_from = self._resume_from, None  # which also lets go of the mapped file
-        if state is None:
-            return None
-        place = Place(**self.saver.place_in(state))
-        if (place.epoch, place.number) != (self.learn.epoch, self._n_passes):  # a callback has cancelled that pass
-            return None
-        lacking = set(state["ranks"][self.saver.ranks.share.rank]["replaced"]) - self.saver.structure.replaced()
-        if lacking or (place.training and place.n_batches != len(current.dl)):
-            raise ValueError(
-                f"Cannot carry on from {place}: a callback had replaced {min(lacking, default='a loader')}, and has "
-                "not done so again. Give it `state_dict` and `load_state_dict` that do. "
-                f"Or delete {self.saver.folder.path / self.saver.record.file} to start afresh."
-            )
-        self.saver.restore(state)
-        self.saver.restore_orders(state, [*self.learn.dls.loaders, current.dl])
-        if place.training:
-            backdate_bar(self.learn)
-        return place
-
-    def _run_batch(self, stage: Stage, body: Body) -> None:
-        place, current = self.place, self._pass
-        assert place is not None and current is not None
-        self.at_rest = not place.training
-        number = self.learn.iter = self.learn.iter + self._first_batch
-        stage(body)
-        if place.training:
-            place.done = number + 1
-            place.kept = current.epoch.cursor.kept if current.epoch else None
-            place.generators = self.saver.generators.get(self._device)  # now, as fetching a batch draws from them
-        self._rest()
-
-    def _rest(self) -> None:
-        self.at_rest = True
-        self.on_rest()
 
 # %% ../../nbs/api/checkpoints/tracking.ipynb #7e2d44bc
 @contextmanager

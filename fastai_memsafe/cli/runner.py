@@ -16,12 +16,14 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from ..base.console import say
 from ..base.files import local_path
 from ..base.sizes import MB, format_size, parse_size
 from ..checkpoints.timer import parse_interval
@@ -37,6 +39,7 @@ def add_commands(commands: "argparse._SubParsersAction") -> None:
     add("--dir", metavar="FOLDER", help="for the checkpoints and the guard's log (default: SCRIPT's name + .memsafe)")
     add("--limit", metavar="SIZE", help="the memory that the job may use, such as 12GB (default: what there is)")
     add("--every", metavar="TIME", default="10min", help="between checkpoints; or a number of batches (default: 10min)")
+    add("--adapt", action="store_true", help="carry on from the unfinished fit although the script or the data changed")
     add("--restarts", metavar="N", type=int, help="at most (default: as long as each attempt makes progress)")
     add("script", metavar="SCRIPT", nargs=argparse.PARSER, help="a Python file, and then its own arguments")
 
@@ -56,7 +59,7 @@ def _first_attempt(args: argparse.Namespace) -> Attempt:
         raise ValueError(f"--restarts must be 0 or more, not {args.restarts}.")
     folder = local_path(args.dir or f"{script.stem}.memsafe").absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    return Attempt(str(folder), limit, every, seed=zlib.crc32(os.fsencode(folder.name)) >> 1)
+    return Attempt(str(folder), limit, every, seed=zlib.crc32(os.fsencode(folder.name)) >> 1, adapts=args.adapt)
 
 # %% ../../nbs/api/cli/runner.ipynb #fc88f9e6
 def _in_foreground() -> bool:
@@ -162,9 +165,8 @@ def _try(attempt: Attempt, script: list[str], relay: _Relay) -> _Ending:
         is_final = bool(place) and not attempt.leak_file.exists() and -code != signal.SIGTERM
         return _Ending(code if code >= 0 else 128 - code, cause, attempt.progress_file.exists(), is_final)
 
-
-def _say(text: str) -> None:
-    print(f"\nfastai-memsafe: {text}", file=sys.stderr, flush=True)
+# %% ../../nbs/api/cli/runner.ipynb #e3c7cbf8
+_say = partial(say, speaker="fastai-memsafe", stream=sys.stderr)
 
 
 def _why_not_again(ending: _Ending, n_restarts: int, most: int | None) -> str | None:
@@ -175,7 +177,7 @@ def _why_not_again(ending: _Ending, n_restarts: int, most: int | None) -> str | 
     if not ending.progressed:
         return (
             "It saved no training in this attempt, so another would end the same way. Allow more memory, lower the "
-            "batch size, or save sooner with --every."
+            "batch size and keep the training so far with --adapt, or save sooner with --every."
         )
     if most is not None and n_restarts >= most:
         return f"--restarts {most} allows no other attempt. The same command carries on."

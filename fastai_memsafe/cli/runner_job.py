@@ -35,6 +35,7 @@ class Attempt(NamedTuple):
     limit: int | None
     every: str | int
     seed: int
+    adapts: bool = False
     is_restart: bool = False
     notes: str = ""  # An empty folder
 
@@ -87,16 +88,52 @@ class _AfterImport:
             spec.loader.exec_module = lambda module: (run_module(module), self.hooks[name](module))
         return spec
 
+# %% ../../nbs/api/cli/runner_job.ipynb #cd10453d
+def _leave(file: Path, text: str = "") -> None:
+    with suppress(OSError):  # the job may outlive the watcher
+        file.write_text(text, encoding="utf-8")
+
+
+class _Callbacks:
+    "Makes the callbacks that a learner with the callbacks `cbs` lacks, and sets up those that it has."
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self._guards: WeakKeyDictionary[Learner, Callback] = WeakKeyDictionary()
+
+    def guard(self, learn: "Learner", cbs: list["Callback"]) -> list["Callback"]:
+        from fastai_memsafe.memory.guard import MemoryGuard
+
+        own = [cb for cb in cbs if isinstance(cb, MemoryGuard)]
+        guards: list[Any] = own or [self._guards.setdefault(learn, MemoryGuard())]
+        for guard in guards:
+            guard.default_to(limit=self.attempt.limit, log=self.attempt.log_file)
+        return [] if own else guards
+
+    def checkpoints(self, cbs: list["Callback"]) -> list["Callback"]:
+        from fastai_memsafe.checkpoints.callback import Checkpoints
+        from fastai_memsafe.checkpoints.finding.fit_identity import NOT_CHOSEN_SEEDS
+        from fastai_memsafe.checkpoints.saver import ON_PROGRESS
+
+        attempt = self.attempt
+        NOT_CHOSEN_SEEDS.add(attempt.seed)
+        ON_PROGRESS[:] = [partial(_leave, attempt.progress_file)]
+        own = [cb for cb in cbs if isinstance(cb, Checkpoints)]
+        added = [] if own else [Checkpoints(Path(attempt.folder, "checkpoints"), every=attempt.every)]
+        for one in own + added:  # a restart always resumes, or the job would begin afresh without end
+            one.resume = "adapt" if attempt.adapts else one.resume or attempt.is_restart
+        return [*added]
+
 # %% ../../nbs/api/cli/runner_job.ipynb #9c44ec90
 _OUTSIDE = "No fit or pass was running, so look at what the script itself holds there, or allow more memory."
 
 
 class _Protection:
-    "Gives each learner the callbacks that it lacks."
+    "Wraps the learner's methods, so that each call has its callbacks and says where the job is."
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self._guards: WeakKeyDictionary[Learner, Callback] = WeakKeyDictionary()
+        self._callbacks = _Callbacks(attempt)
         self._in_call = False
 
     def wrap_fit(self, module: Any) -> None:
@@ -105,23 +142,26 @@ class _Protection:
         @wraps(fit)
         def protected_fit(learn: "Learner", n_epoch: int, *args: Any, **kwargs: Any) -> Any:
             cbs = [*learn.cbs, *module.L(kwargs.get("cbs", args[2] if len(args) > 2 else None))]
-            with self._calling("fit", True), learn.added_cbs([*self._guard(learn, cbs), *self._checkpoints(cbs)]):
+            with (
+                self._calling("fit", True),
+                learn.added_cbs([*self._callbacks.guard(learn, cbs), *self._callbacks.checkpoints(cbs)]),
+            ):
                 result = fit(learn, n_epoch, *args, **kwargs)
                 if (guard := getattr(learn, "memory_guard", None)) and guard.found_leak():
-                    self._leave(self.attempt.leak_file)
+                    _leave(self.attempt.leak_file)
                 return result
 
         module.Learner.fit = protected_fit
         for name in ("get_preds", "validate"):
             self.wrap_predictions(name, module, resumable=False)
-        self._leave(self.attempt.place_file, f"before its first fit. {_OUTSIDE}")
+        _leave(self.attempt.place_file, f"before its first fit. {_OUTSIDE}")
 
     def wrap_predictions(self, name: str, module: Any, resumable: bool = True) -> None:
         predict = getattr(module.Learner, name)
 
         @wraps(predict)
         def protected(learn: "Learner", *args: Any, **kwargs: Any) -> Any:
-            with self._calling(name, resumable), learn.added_cbs(self._guard(learn, learn.cbs)):
+            with self._calling(name, resumable), learn.added_cbs(self._callbacks.guard(learn, learn.cbs)):
                 return predict(learn, *args, **kwargs)
 
         setattr(module.Learner, name, protected)
@@ -138,41 +178,13 @@ class _Protection:
         if resumable:
             place.unlink(missing_ok=True)
         else:
-            self._leave(place, f"in {call}. {call.remedy}")
+            _leave(place, f"in {call}. {call.remedy}")
         try:
             yield
         finally:
             self._in_call = False
             if not _is_lack_of_memory(sys.exception()):
-                self._leave(place, f"after {call}. {_OUTSIDE}")
-
-    def _leave(self, file: Path, text: str = "") -> None:
-        with suppress(OSError):  # the job may outlive the watcher
-            file.write_text(text, encoding="utf-8")
-
-    def _guard(self, learn: "Learner", cbs: list["Callback"]) -> list["Callback"]:
-        from fastai_memsafe.memory.guard import MemoryGuard
-
-        own = [cb for cb in cbs if isinstance(cb, MemoryGuard)]
-        guards: list[Any] = own or [self._guards.setdefault(learn, MemoryGuard())]
-        for guard in guards:
-            guard.default_to(limit=self.attempt.limit, log=self.attempt.log_file)
-        return [] if own else guards
-
-    def _checkpoints(self, cbs: list["Callback"]) -> list["Callback"]:
-        from fastai_memsafe.checkpoints.callback import Checkpoints
-        from fastai_memsafe.checkpoints.finding.fit_identity import NOT_CHOSEN_SEEDS
-        from fastai_memsafe.checkpoints.saver import ON_PROGRESS
-
-        NOT_CHOSEN_SEEDS.add(self.attempt.seed)
-        ON_PROGRESS[:] = [self._note_progress]
-        own = [cb for cb in cbs if isinstance(cb, Checkpoints)]
-        for checkpoints in own:
-            checkpoints.resume |= self.attempt.is_restart  # or the job would begin afresh without end
-        return [] if own else [Checkpoints(Path(self.attempt.folder, "checkpoints"), every=self.attempt.every)]
-
-    def _note_progress(self) -> None:
-        self._leave(self.attempt.progress_file)
+                _leave(place, f"after {call}. {_OUTSIDE}")
 
 # %% ../../nbs/api/cli/runner_job.ipynb #430a467c
 def _prepare(attempt: Attempt) -> None:

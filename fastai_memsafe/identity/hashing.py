@@ -16,7 +16,7 @@ import random
 import re
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -210,8 +210,46 @@ def _fields_read(met: list) -> set[str] | None:
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _DEEPEST = 100
 _LONG = 1000  # The entries of a longer collection are not remembered, or memory would grow with the data
+_Spell = Callable[[Any, bool], str]  # Gives the text for a value, and takes whether to remember it
 
 
+def _hashed(pieces: Iterable) -> str:
+    hasher = hashlib.sha256()
+    for piece in pieces:
+        hasher.update(f"{piece}\0".encode() if isinstance(piece, str) else piece)
+    return hasher.hexdigest()[:32]
+
+
+def _text(value: str | PurePath | torch.device, portable: bool) -> str:
+    text = str(value) if not isinstance(value, str) else str.__str__(value)
+    if _DEVICE.fullmatch(text) or isinstance(value, torch.device):
+        return "device"
+    if portable and (isinstance(value, PurePath) or (os.path.isabs(text) and os.path.exists(text))):
+        return "folder" if os.path.isdir(text) else os.path.basename(text)
+    return text
+
+
+def _array_pieces(array: Any, spell: _Spell) -> Iterator[Any]:
+    if nn.parameter.is_lazy(array) or getattr(array, "is_meta", False):
+        return
+    yield f"{getattr(array.dtype, 'str', array.dtype)} {tuple(array.shape)}"  # a NumPy type is slow to print
+    if getattr(array.dtype, "hasobject", False):
+        yield from (spell(entry, False) for entry in array.flat)
+    else:
+        yield from (block.reshape(-1) for block in row_blocks(array))
+
+
+def _frame_pieces(frame: pd.DataFrame, spell: _Spell) -> Iterator[str]:
+    for name, column in frame.items():
+        yield spell(name, True)
+        for start in range(0, len(column), 65536):
+            yield spell(column.iloc[start : start + 65536].to_numpy(), False)
+
+
+def _is_plain_dict(value: dict) -> bool:
+    return type(value).__module__ == "collections" and not isinstance(value, OrderedDict)
+
+# %% ../../nbs/api/identity/hashing.ipynb #e7477fd8
 class Hasher:
     "Hashes values. The objects in `apart` count only as present, because other evidence covers them."
 
@@ -244,7 +282,7 @@ class Hasher:
     def _spell(self, value: Any, remember: bool = True) -> str:
         "A short text that stands for `value`."
         if isinstance(value, str | PurePath | torch.device):
-            return ascii(self._text(value))
+            return ascii(_text(value, self.portable))
         if value is None or isinstance(value, int | float | complex | np.number | np.bool_ | torch.dtype | np.dtype):
             return repr(value.item() if isinstance(value, np.generic) else value)
         if id(value) in self._known or self._depth > _DEEPEST:
@@ -263,24 +301,13 @@ class Hasher:
             self._known[id(value)] = spelled
         return spelled
 
-    def _text(self, value: str | PurePath | torch.device) -> str:
-        text = str(value) if not isinstance(value, str) else str.__str__(value)
-        if _DEVICE.fullmatch(text) or isinstance(value, torch.device):
-            return "device"
-        if self.portable and (isinstance(value, PurePath) or (os.path.isabs(text) and os.path.exists(text))):
-            return "folder" if os.path.isdir(text) else os.path.basename(text)
-        return text
-
     def _pieces(self, value: Any, remember: bool) -> Iterator[Any]:
         if isinstance(value, bytes | bytearray):
             yield value
         elif isinstance(value, pd.DataFrame | pd.Series):
-            for name, column in pd.DataFrame(value).items():
-                yield self._spell(name)
-                for start in range(0, len(column), 65536):
-                    yield self._spell(column.iloc[start : start + 65536].to_numpy(), remember=False)
+            yield from _frame_pieces(pd.DataFrame(value), self._spell)
         elif isinstance(value, Tensor | np.ndarray) or _is_a(value, "PIL.Image.Image"):
-            yield from self._array_pieces(value if isinstance(value, Tensor) else np.asanyarray(value))
+            yield from _array_pieces(value if isinstance(value, Tensor) else np.asanyarray(value), self._spell)
         elif type(value) in (dict, set, frozenset) or (isinstance(value, dict) and _is_plain_dict(value)):
             entries = value.items() if isinstance(value, dict) else value  # whose order may differ between runs
             spelled = (self._spell(entry, remember and len(value) < _LONG) for entry in entries)
@@ -295,27 +322,7 @@ class Hasher:
             yield "object"
             yield self._spell(_parts(value))
 
-    def _array_pieces(self, array: Any) -> Iterator[Any]:
-        if nn.parameter.is_lazy(array) or getattr(array, "is_meta", False):
-            return
-        yield f"{getattr(array.dtype, 'str', array.dtype)} {tuple(array.shape)}"  # a NumPy type is slow to print
-        if getattr(array.dtype, "hasobject", False):
-            yield from (self._spell(entry, remember=False) for entry in array.flat)
-        else:
-            yield from (block.reshape(-1) for block in row_blocks(array))
-
-
-def _is_plain_dict(value: dict) -> bool:
-    return type(value).__module__ == "collections" and not isinstance(value, OrderedDict)
-
-
-def _hashed(pieces: Iterable) -> str:
-    hasher = hashlib.sha256()
-    for piece in pieces:
-        hasher.update(f"{piece}\0".encode() if isinstance(piece, str) else piece)
-    return hasher.hexdigest()[:32]
-
-
+# %% ../../nbs/api/identity/hashing.ipynb #8c150a5a
 def digest(value: object) -> str:
     "A hash of `value`, as 32 hexadecimal digits."
     return Hasher().digest(value)

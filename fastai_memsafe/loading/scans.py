@@ -9,8 +9,8 @@ __all__ = ['Scan', 'spread', 'Column', 'columns_of', 'pipeline_columns']
 import os
 import stat
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from pathlib import PurePath
 from typing import Any, NamedTuple, Self
@@ -19,7 +19,7 @@ from zlib import crc32
 import numpy as np
 import pandas as pd
 from fastai.data.core import TfmdLists
-from fastai.data.transforms import AttrGetter, ColReader, ItemGetter
+from fastai.data.transforms import AttrGetter, ColReader, ItemGetter, parent_label
 from fasttransform import Transform
 from torch import Tensor
 
@@ -27,6 +27,7 @@ from ..base.generators import generators_restored, get_generators
 from ..base.nests import leaves
 from ..identity.bytecode import is_installed
 from ..identity.hashing import Hasher, bytes_of, digest, row_blocks
+from ..identity.settings import functions_in
 
 # %% ../../nbs/api/loading/scans.ipynb #6677d28f
 _BLOCK = 65536
@@ -98,6 +99,14 @@ def _bytes(leaf: object) -> bytes:
     return Hasher(portable=True).digest(leaf).encode()
 
 
+_NAMES = (PurePath, str)
+_short_hash = lru_cache(1024)(lambda label: _hash(_bytes(label)))  # A set has few labels
+
+
+def _label_hash(label: Any) -> int:
+    return _short_hash(label) if len(label) < _LONGEST_PATH else _hash(_bytes(label))
+
+
 def _leaves(entry: Any) -> Sequence:
     if isinstance(entry, str | PurePath | int):
         return (entry,)
@@ -161,8 +170,12 @@ class Column:
     def _scan_entries(self) -> Scan:
         hashes, files = array("Q"), _Files()
         for entry in self:
-            pieces = [files.add(len(hashes), self._path(leaf), leaf) for leaf in _leaves(entry)]
-            hashes.append(_hash(b"\0".join(pieces)))
+            if isinstance(entry, _NAMES):  # the same as below, without the cost of a list
+                path = self._path(entry)
+                hashes.append(_hash(files.add(len(hashes), path, entry)) if path else _label_hash(entry))
+            else:
+                pieces = [files.add(len(hashes), self._path(leaf), leaf) for leaf in _leaves(entry)]
+                hashes.append(_hash(b"\0".join(pieces)))
         return files.scan(np.frombuffer(hashes, np.uint64))
 
 # %% ../../nbs/api/loading/scans.ipynb #ed989510
@@ -182,14 +195,20 @@ class _Files:
             return _bytes(leaf)
         folder, _, name = path.replace(os.sep, "/").rpartition("/")
         size, date = (info.st_size, info.st_mtime_ns) if info else (0, 0)
-        if len(self.names) <= position:
-            self._fill(position + 1)
-            self.names[position], self._own_folders = crc32(_bytes(name)), ()
-        self._own_folders += (folder,)
-        self.folder_numbers[position] = self.folders.setdefault(self._own_folders, len(self.folders))
-        self.dates[position] = crc32(b"%d" % date, self.dates[position])
+        spelled = name.encode("utf-8", "backslashreplace")
+        if len(self.names) < position:
+            self._fill(position)
+        if len(self.names) == position:  # the item's first file
+            self._own_folders = (folder,)
+            self.names.append(crc32(spelled))
+            self.dates.append(crc32(b"%d" % date))
+        else:
+            self._own_folders += (folder,)
+            self.dates[-1] = crc32(b"%d" % date, self.dates[-1])
+            self.folder_numbers.pop()
+        self.folder_numbers.append(self.folders.setdefault(self._own_folders, len(self.folders)))
         self.n_bytes += size
-        return b"%b %d" % (_bytes(name), size)
+        return b"%b %d" % (spelled, size)
 
     def scan(self, hashes: np.ndarray) -> Scan:
         if not self.names:
@@ -224,6 +243,19 @@ def columns_of(held: Any, folders: Sequence[str]) -> list[Column]:
 _LARGEST_LABEL = 4096  # In bytes
 
 
+def _parent_name(item: PurePath | str) -> str:
+    "fastai's `parent_label`, which spends most of its time in copying a path."
+    return item.parent.name if isinstance(item, PurePath) else parent_label(item)
+
+
+def _bare_function(step: Transform) -> Callable | None:
+    "The function that `step` calls on any name, if that is all it does. Dispatching takes longer than most of them."
+    functions = functions_in(vars(step).get("encodes")) if type(step) is Transform and step.split_idx is None else []
+    if len(functions) != 1 or functions[0].__annotations__:
+        return None
+    return _parent_name if functions[0] is parent_label else functions[0]
+
+
 class _Results(Column):
     "What the `steps` make of each of the `values`."
 
@@ -233,6 +265,7 @@ class _Results(Column):
         super().__init__(values)
         self.steps = steps
         self.split_idx = split_idx
+        self._calls = [(step, _bare_function(step)) for step in steps]
 
     def __getitem__(self, position: int) -> Any:
         return self._run(super().__getitem__(position))
@@ -252,8 +285,9 @@ class _Results(Column):
 
     def _run(self, value: Any) -> Any:
         try:
-            for step in self.steps:
-                value = step(value, split_idx=self.split_idx)
+            for step, function in self._calls:
+                is_bare = function and isinstance(value, _NAMES)
+                value = function(value) if is_bare else step(value, split_idx=self.split_idx)  # type: ignore[misc]
         except Exception as error:  # the loader itself skips or reports such an item
             return [type(error)]
         return value

@@ -1,6 +1,5 @@
 """Small scripts that use much of fastai, and the means to stop them. The benchmark kills them too."""
 
-import io
 import multiprocessing
 import os
 import random
@@ -8,7 +7,7 @@ import signal
 import socket
 import time
 import traceback
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import fastai.distributed  # noqa: F401
@@ -215,8 +214,7 @@ def _serve(pipe, function, environment):
     if environment:
         torch.distributed.init_process_group("gloo")
     try:
-        with redirect_stdout(io.StringIO()):
-            pipe.send(function())
+        pipe.send(function())
     except (KeyboardInterrupt, ValueError) as error:
         pipe.send(error)
     except Exception:

@@ -1,10 +1,13 @@
 """A stopped and resumed run ends as one that was never stopped, in real processes."""
 
+import multiprocessing.forkserver
 import os
 import random
 import signal
+from contextlib import suppress
 
 import checkpoint_jobs as jobs
+import psutil
 import pytest
 import torch
 from checkpoint_jobs import At, Checkpoints, forked, outcome, run, send, toy
@@ -138,3 +141,40 @@ def test_a_shuffled_pytorch_loader_is_read_again_up_to_the_batch(tmp_path, worke
     expected, _ = toy_run(tmp_path / "whole", At(), **options)
     toy_run(tmp_path, At(15, send("SIGTERM")), **options)
     assert toy_run(tmp_path, At(), **options) == (expected, 3)
+
+
+def to_all_processes(name):
+    "As Slurm does. `forked` has made this job a group of its own. It returns once the workers have had the signal."
+
+    def action():
+        workers = psutil.Process().children(recursive=True)
+        os.killpg(0, getattr(signal, name))
+        for worker in workers if name == "SIGTERM" else ():
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+
+    return action
+
+
+@pytest.mark.parametrize("loader", [jobs.fa.DataLoader, torch.utils.data.DataLoader])
+def test_sigterm_to_the_workers_too_saves_the_fit(tmp_path, loader):
+    options = {"loader": loader, "workers": 1}
+    assert toy_run(tmp_path, At(8, to_all_processes("SIGTERM")), **options) == -signal.SIGTERM
+    assert toy_run(tmp_path, At(), **options)[1] == 10
+
+
+def test_sigusr1_to_a_fork_server_and_its_workers_ends_nothing(tmp_path):
+    def script():
+        multiprocessing.forkserver._forkserver.__init__()  # or it would take pytest's server for its own
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([])
+        context.Process(target=int).start()  # a server from before the fit
+        multiprocessing.active_children()[0].join()
+        learn = toy(tmp_path, Checkpoints(), at := At(1, to_all_processes("SIGUSR1")))
+        rows = torch.utils.data.TensorDataset(torch.ones(80, 4), torch.zeros(80, dtype=torch.long))
+        options = {"shuffle": True, "num_workers": 1, "multiprocessing_context": context}
+        learn.dls.train = torch.utils.data.DataLoader(rows, 8, **options)
+        learn.fit(1)
+        return at.counts[True]
+
+    assert forked(script) == 10

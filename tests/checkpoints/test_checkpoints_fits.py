@@ -4,13 +4,14 @@ import shutil
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from checkpoint_jobs import At, Checkpoints, ctrl_c, fa, interrupted, names, new_process, outcome, toy
 
-from fastai_memsafe.all import pack_items
+from fastai_memsafe.all import MemoryGuard, pack_items
 from fastai_memsafe.base.followed_fits import FollowsFits, leave_checkpoint
 from fastai_memsafe.base.generators import CPU, get_generators, set_generators
 from fastai_memsafe.checkpoints.state.plain import decode, encode
@@ -239,6 +240,16 @@ def test_a_stop_without_the_callback_leaves_a_checkpoint_and_its_advice_works(tm
     assert at.counts[True] == 6 + 4  # the first fit has no checkpoint
 
 
+def test_a_fit_that_the_guard_stopped_adapts_to_a_smaller_batch(tmp_path):
+    stops = Stops()
+    stops.left = 9
+    with pytest.raises(MemoryError, match='give it `resume="adapt"`'):
+        toy(tmp_path, stops).fine_tune(1)
+    new_process()
+    toy(tmp_path, Checkpoints("models/memory_guard", resume="adapt"), at := At(), bs=4).fine_tune(1)
+    assert at.counts[True] == 12 + 8
+
+
 def test_an_export_predicts_and_writes_nothing(tmp_path):
     learn = toy(tmp_path, Checkpoints())
     learn.dls.new_empty = lambda: fa.DataLoaders(fa.DataLoader([], bs=1))
@@ -297,7 +308,7 @@ def test_plain_data_comes_back_with_its_types():
         Path("a"),
         [torch.tensor(1.0)],
     ]
-    values += [np.arange(6).reshape(2, 3).T, np.empty((0, 2)), [], np.bool_(True)]
+    values += [np.arange(6).reshape(2, 3).T, np.empty((0, 2)), [], np.bool_(True), b"x" * 2**21]
     assert repr(decode(encode(values), CPU)) == repr(values)
 
 
@@ -360,3 +371,35 @@ def test_packed_items_are_the_same_items(tmp_path, as_frame):
     pack_items(learn.dls)
     learn.fit(1)
     assert at.counts[True] == 3
+
+
+class Bf16OnCpu(fa.MixedPrecision):
+    def before_fit(self):
+        self.autocast, self.scales = torch.autocast("cpu", torch.bfloat16), fa.L()
+        self.learn.scaler = torch.amp.GradScaler("cpu", enabled=False)
+
+
+@pytest.mark.parametrize(
+    ("callback", "call"),
+    [
+        (Checkpoints, lambda learn: learn.fit(1)),
+        (MemoryGuard, lambda learn: learn.fit(1)),
+        (Checkpoints, lambda learn: learn.validate()),
+        (MemoryGuard, lambda learn: learn.get_preds()),
+        (fa.Callback, lambda learn: learn.get_preds_streamed()),
+        (fa.Callback, lambda learn: learn.find_bottleneck(2)),
+    ],
+)
+def test_an_error_under_mixed_precision_leaves_autocast(tmp_path, callback, call):
+    learn = toy(tmp_path, callback(), Bf16OnCpu())
+    learn.model[3].register_forward_hook(lambda *_: 1 / (not torch.is_autocast_enabled("cpu")) and None)
+    with pytest.raises(ZeroDivisionError):
+        call(learn)
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_disk_that_reports_no_size_is_not_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=0, used=0, free=0))
+    for lr in (0.1, 0.2):
+        toy(tmp_path, Checkpoints()).fit(1, lr)
+    assert names(tmp_path / "checkpoints") == ["fit-0.pt", "fit-1.pt"]

@@ -36,7 +36,7 @@ from checkpoint_jobs import (
 from torch import nn
 
 from fastai_memsafe.all import LazyTextDataLoaders, MemoryGuard, TokenStore
-from fastai_memsafe.checkpoints.finding import fit_identity, search
+from fastai_memsafe.checkpoints.finding import coming_fit, fit_identity
 from fastai_memsafe.checkpoints.finding.observers import is_observer
 
 
@@ -179,7 +179,7 @@ def test_a_second_run_equals_a_fresh_run_of_the_edited_script(tmp_path, seed):
     ("options", "fit", "words"),
     [
         ({"width": 9}, (2, 0.01), "the model changed"),
-        ({"bs": 4}, (2, 0.01), "the batching was bs=8, and is now bs=4"),
+        ({"bs": 4}, (2, 0.01), "the batch size was 8, and is now 4"),
         ({"seed": 1}, (2, 0.01), "the seed was 0, and is now 1"),
         ({}, (3, 0.01), "the number of epochs was 2, and is now 3"),
         ({}, (2, 0.02), "the schedule was a rate of up to 0.01, and is now a rate of up to 0.02"),
@@ -261,7 +261,7 @@ def test_under_the_runners_seed_a_member_after_those_passed_over_is_no_twin(tmp_
             (learn := toy(tmp_path, Checkpoints(), seed=7)).fit(1)
             return member, outcome(learn)["weights"]
 
-    monkeypatch.setattr(search, "NOT_CHOSEN_SEEDS", {7})
+    monkeypatch.setattr(coming_fit, "NOT_CHOSEN_SEEDS", {7})
     monkeypatch.setattr(fit_identity, "NOT_CHOSEN_SEEDS", {7})
     assert script([0])[1] != script([1])[1] == script([1])[1]
 

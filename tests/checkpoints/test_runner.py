@@ -1,5 +1,7 @@
 """`fastai-memsafe run`, on real scripts in fresh interpreters."""
 
+import argparse
+import json
 import os
 import re
 import signal
@@ -9,6 +11,10 @@ import textwrap
 
 import pytest
 
+from fastai_memsafe.checkpoints import saver
+from fastai_memsafe.checkpoints.callback import Checkpoints
+from fastai_memsafe.checkpoints.finding import fit_identity
+from fastai_memsafe.cli import runner, runner_job
 from fastai_memsafe.cli.report_command import diagnose
 
 WATCHER = """
@@ -81,10 +87,8 @@ def test_only_a_job_that_ran_out_of_memory_and_made_progress_starts_again(
 @pytest.mark.posix
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])
 def test_a_signal_to_the_runner_reaches_the_job_and_is_never_retried(tmp_path, name, status):
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
     # In short sleeps, since Python does not wake for a signal that comes just as it falls asleep.
     watcher = start(tmp_path, ATTEMPT + "make_progress(); print(flush=True)\nfor _ in range(5000): time.sleep(0.1)")
-    signal.signal(signal.SIGINT, handler)
     assert watcher.stdout.readline() + watcher.stdout.readline() == "attempt\n\n"
     os.kill(watcher.pid, signal.SIGUSR1)
     os.kill(watcher.pid, getattr(signal, name))
@@ -107,8 +111,9 @@ def test_an_unchanged_script_that_leaks_finishes_with_each_item_seen_once_an_epo
 
         KEPT = []
 
-        class Leak(Callback):
-            def after_step(self):
+        class Leaks(Learner):
+            def _step(self):
+                super()._step()
                 print("items", self.epoch, *self.x.int().flatten().tolist(), flush=True)
                 memory = psutil.Process().memory_info()
                 if self.train_iter == 6:
@@ -118,7 +123,7 @@ def test_an_unchanged_script_that_leaks_finishes_with_each_item_seen_once_an_epo
         rows = [(tensor([float(i)]), tensor([0.0])) for i in range(50)]
         train, valid = ([rows[i] for i in split] for split in RandomSplitter()(rows))
         dls = DataLoaders(DataLoader(train, bs=2, shuffle=True), DataLoader(valid, bs=2))
-        learn = Learner(dls, nn.Linear(1, 1), MSELossFlat(), cbs=Leak())
+        learn = Leaks(dls, nn.Linear(1, 1), MSELossFlat())
         learn.fit(2)
         print("callbacks", *learn.cbs)
     """
@@ -186,3 +191,13 @@ def test_a_killed_search_goes_on_and_other_arguments_train_only_what_differs(tmp
     assert [(status, out.count("step")) for status, out, _ in runs] == [(0, 5), (0, 1)], runs
     first, second = (re.findall(r"weight (\S+)", out)[:2] for _, out, _ in runs)
     assert first[0] == second[0] and first[1] != second[1]
+
+
+def test_adapt_reaches_the_scripts_own_checkpoints_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(fit_identity, "NOT_CHOSEN_SEEDS", set())
+    monkeypatch.setattr(saver, "ON_PROGRESS", [])
+    parser = argparse.ArgumentParser()
+    runner.add_commands(parser.add_subparsers())
+    attempt = runner._first_attempt(parser.parse_args(["run", "--adapt", "--dir", str(tmp_path), __file__]))
+    callbacks, own = runner_job._Callbacks(runner_job.Attempt(*json.loads(attempt.to_json()))), Checkpoints()
+    assert [cb.resume for cb in [*callbacks.checkpoints([]), *callbacks.checkpoints([own]), own]] == ["adapt"] * 2

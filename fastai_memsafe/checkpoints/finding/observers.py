@@ -46,7 +46,8 @@ def _is_our_observer(cb: Callback) -> bool:
 def own_methods(cb: Callback) -> list[FunctionType]:
     "The code that `cb` adds to fastai's classes, also as in `Callback(after_epoch=...)`."
     given = [getattr(value, "__func__", value) for name, value in vars(cb).items() if name in Callback._methods]
-    return [method for method in working_methods(type(cb)) if not is_fastais(method)] + given
+    methods = (getattr(method, "stock", method) for method in working_methods(type(cb)))  # as we wrap some of fastai's
+    return [method for method in methods if not is_fastais(method)] + given
 
 
 def shared_objects(met: Iterable) -> set[int]:

@@ -97,7 +97,7 @@ class LearnerHistory:
     fits: list[tuple[Run, str]] = field(default_factory=list)  # The id is empty for a fit without `Checkpoints`
     interruption: Interruption | None = None
 
-
+# %% ../../../nbs/api/checkpoints/finding/process_history.ipynb #6fe1a2c9
 class History:
     "What this process has done. Fits are named by the ids of their records."
 

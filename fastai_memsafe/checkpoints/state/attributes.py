@@ -54,12 +54,13 @@ def _users_class(name: str) -> type | None:
     kind = reduce(lambda owner, part: vars_of(owner).get(part), path.split("."), sys.modules.get(module))
     return kind if isinstance(kind, type) and (kind is SimpleNamespace or not is_installed(kind)) else None
 
-
+# %% ../../../nbs/api/checkpoints/state/attributes.ipynb #b1d733eb
 class _ObjectEncoder(Encoder):
     "Also takes objects. What belongs to `learn` is saved once, with the learner, and only referred to."
 
-    def __init__(self, learn: Learner, weights: dict[str, Tensor], copy_below: int) -> None:
+    def __init__(self, learn: Learner, copy_below: int = 0) -> None:
         super().__init__(copy_below)
+        weights = weights_of(learn)
         self.needs: set[str] = set()  # The classes of the objects that must exist in order to be filled
         self._names = {id(t): name for name, t in weights.items()}
         self._views = {_view_key(t): name for name, t in weights.items() if _view_key(t)}
@@ -104,7 +105,7 @@ def _lasting(owner: object) -> dict[str, Any]:
     fleeting = fleeting_attributes(type(owner))
     return {name: value for name, value in vars(owner).items() if name not in fleeting}
 
-
+# %% ../../../nbs/api/checkpoints/state/attributes.ipynb #3240cbae
 class _ObjectDecoder(Decoder):
     def __init__(self, learn: Learner, device: torch.device, from_cpu: bool) -> None:
         super().__init__(device, from_cpu)
@@ -196,109 +197,7 @@ def _candidates(owner: Any) -> dict[str, Any]:
         return {name: value for name, value in found.items() if isinstance(value, int | float | str)}
     return {name: value for name, value in found.items() if isinstance(value, str) or _is_numbers(value)}
 
-# %% ../../../nbs/api/checkpoints/state/attributes.ipynb #4b959b38
-class Attributes:
-    "The changing attributes in the fit that `learn` is about to begin."
-
-    def __init__(self, learn: Learner) -> None:
-        self.learn = learn
-        self._loss_func = learn.loss_func  # A callback may swap it for the length of a pass
-        self._cbs = list(learn.cbs)  # A callback may remove another
-        self._variables = Variables(method for cb in learn.cbs for method in own_methods(cb))
-        self._collections: dict[str, Any] = {}  # How each variable that is a list or a dict began
-        self._first: dict[str, dict[str, str]] = {}  # By owner, a digest of each attribute at the start
-        self._made: dict[tuple[str, str], set[str]] = {}  # The objects that each attribute had after `before_fit`
-
-    def note_start(self, copies_of_weights: Mapping[str, str]) -> None:
-        "Call it before `before_fit`. A copy of the starting weights always counts as changed, as it may be a draw."
-        encoder, hasher = self._encoder(), Hasher(labels=copies_of_weights)
-        for name, owner in self._owners().items():
-            if not _is_fastais_callback(owner):
-                self._first[name] = {key: _mark(encoder.encode(v), hasher) for key, v in _candidates(owner).items()}
-        for key, value in self._variables.values().items():
-            if type(value) is list:
-                self._collections[key] = (list(value), _mark(encoder.encode(value), hasher))
-            elif isinstance(value, dict):
-                self._collections[key] = {entry: _mark(encoder.encode(part), hasher) for entry, part in value.items()}
-
-    def note_set_up(self) -> None:
-        "Call it after `before_fit`, where fastai's own callbacks begin afresh."
-        encoder = self._encoder()
-        for name, cb in numbered(self.learn.cbs):
-            if _is_fastais_callback(cb) and not isinstance(cb, Recorder):
-                self._first[name] = {key: _mark(encoder.encode(v)) for key, v in _candidates(cb).items()}
-        for name, owner in self._owners().items():
-            for key, value in _candidates(owner).items() if isinstance(owner, Callback | Learner | Variables) else ():
-                encoder.needs = self._made[name, key] = set()
-                if self._may_have_changed(name, owner, key, value):
-                    encoder.encode(value)
-
-    def take(self, copy_below: int = 0) -> tuple[dict[str, Any], list[tuple[object, str]]]:
-        "The changed attributes of each owner; and the owner and name of each that could not be put back."
-        encoder, changed, lost = self._encoder(copy_below), {}, []
-        for name, owner in self._owners().items():
-            if isinstance(owner, Callback) and offers_state(owner):
-                changed[name] = {"state_dict": _offered(owner, copy_below)}
-                continue
-            for key, value in _candidates(owner).items():
-                encoder.needs = set()
-                plain = encoder.encode(value) if self._may_have_changed(name, owner, key, value) else _LEFT
-                if plain is not _LEFT and (_assigns(owner, key) or _mark(plain) != self._first.get(name, {}).get(key)):
-                    additions = self._additions(key, value, encoder) if isinstance(owner, Variables) else None
-                    changed.setdefault(name, {})[key] = additions or plain
-                    if encoder.needs - self._made.get((name, key), set()) - {_class_name(type(bare_model(self.learn)))}:
-                        lost.append((owner, key))
-        return changed, lost
-
-    def restore(self, changed: dict[str, Any], device: torch.device, from_cpu: bool) -> None:
-        decoder = _ObjectDecoder(self.learn, device, from_cpu)
-        for name, owner in self._owners().items():
-            for key, plain in changed.get(name, {}).items():
-                if isinstance(owner, Variables):
-                    owner.set(key, self._restored_variable(key, plain, decoder))
-                elif key != "state_dict":
-                    vars(owner)[key] = decoder.decode(plain, vars(owner).get(key))
-                elif offers_state(owner):
-                    owner.load_state_dict(decoder.decode(plain))
-
-    def _owners(self) -> dict[str, Any]:
-        return _owners(self.learn, self._loss_func, self._cbs) | {"variables": self._variables}
-
-    def _additions(self, key: str, value: Any, encoder: Encoder) -> tuple | None:
-        "What this fit has added to a list or a dict. The rest may be other fits' results, which may have changed."
-        first = self._collections.get(key)
-        if isinstance(first, dict) and isinstance(value, dict) and first.keys() <= value.keys():
-            new = {entry: part for entry, part in value.items() if _mark(encoder.encode(part)) != first.get(entry)}
-            return ("added", encoder.encode(new))
-        if isinstance(first, tuple) and type(value) is list:
-            start, mark = len(first[0]), first[1]
-            return ("added", encoder.encode(value[start:])) if _mark(encoder.encode(value[:start])) == mark else None
-        return None
-
-    def _restored_variable(self, key: str, plain: Any, decoder: Decoder) -> Any:
-        value, first = self._variables.values().get(key), self._collections.get(key)
-        if not (type(plain) is tuple and plain[0] == "added"):
-            return decoder.decode(plain, value)
-        if isinstance(first, tuple) and type(value) is list:
-            value[:] = first[0] + decoder.decode(plain[1])
-        elif isinstance(value, dict):
-            for entry, part in decoder.decode(plain[1], dict(value)).items():
-                value[entry] = part
-        return value
-
-    def _may_have_changed(self, name: str, owner: object, key: str, value: object) -> bool:
-        "Without `note_start`, that is so of what the class assigns, and of what could be changed in place."
-        if name in self._first or _assigns(owner, key):
-            return True
-        if isinstance(owner, Variables):
-            return _is_numbers(value) or offers_state(value)
-        first = (leaves(value[:1] if isinstance(value, list) else value) or [None])[0]
-        return isinstance(owner, Callback) and (isinstance(first, (Tensor, *GENERATORS)) or offers_state(first))
-
-    def _encoder(self, copy_below: int = 0) -> _ObjectEncoder:
-        return _ObjectEncoder(self.learn, weights_of(self.learn), copy_below)
-
-
+# %% ../../../nbs/api/checkpoints/state/attributes.ipynb #df246e11
 def _is_fastais_callback(owner: object) -> bool:
     return isinstance(owner, Callback) and is_fastais(type(owner))
 
@@ -314,6 +213,19 @@ def _mark(plain: object, hasher: Hasher | None = None) -> str:
     return hasher.digest(plain) if hasher else digest(plain)
 
 
+def _marks(values: Mapping, encoder: Encoder, hasher: Hasher | None = None) -> dict[Any, str]:
+    return {key: _mark(encoder.encode(value), hasher) for key, value in values.items()}
+
+
+def _may_have_changed(owner: object, key: str, value: object, has_marks: bool) -> bool:
+    if has_marks or _assigns(owner, key):
+        return True
+    if isinstance(owner, Variables):
+        return _is_numbers(value) or offers_state(value)
+    first = (leaves(value[:1] if isinstance(value, list) else value) or [None])[0]
+    return isinstance(owner, Callback) and (isinstance(first, (Tensor, *GENERATORS)) or offers_state(first))
+
+
 def _offered(cb: Callback, copy_below: int) -> Any:
     try:
         return Encoder(copy_below).encode(cb.state_dict())
@@ -322,3 +234,103 @@ def _offered(cb: Callback, copy_below: int) -> Any:
             f"`{type(cb).__name__}.state_dict` must return tensors, arrays, numbers and strings, in any nest "
             f"of dicts, lists and tuples. {error}"
         ) from error
+
+# %% ../../../nbs/api/checkpoints/state/attributes.ipynb #c402e11a
+class _Additions:
+    "What a fit adds to those of its `variables` that are lists or dicts."
+
+    def __init__(self, variables: Variables) -> None:
+        self.variables = variables
+        self._lists: dict[str, tuple[list, str]] = {}  # Each as it began, with its mark
+        self._dicts: dict[str, dict[Any, str]] = {}  # The marks of each one's first entries
+
+    def note_start(self, encoder: Encoder, hasher: Hasher) -> None:
+        for key, value in self.variables.values().items():
+            if type(value) is list:
+                self._lists[key] = (list(value), _mark(encoder.encode(value), hasher))
+            elif isinstance(value, dict):
+                self._dicts[key] = _marks(value, encoder, hasher)
+
+    def take(self, key: str, value: Any, encoder: Encoder) -> tuple | None:
+        "The additions to the variable `key`; `None` if it has changed in another way."
+        if key in self._dicts and isinstance(value, dict) and (first := self._dicts[key]).keys() <= value.keys():
+            new = [entry for entry, mark in _marks(value, encoder).items() if mark != first.get(entry)]
+            return ("added", encoder.encode({entry: value[entry] for entry in new}))
+        if key in self._lists and type(value) is list:
+            start, mark = len(self._lists[key][0]), self._lists[key][1]
+            return ("added", encoder.encode(value[start:])) if _mark(encoder.encode(value[:start])) == mark else None
+        return None
+
+    def restore(self, key: str, plain: Any, decoder: Decoder) -> None:
+        value = self.variables.values().get(key)
+        if not (type(plain) is tuple and plain[0] == "added"):
+            value = decoder.decode(plain, value)
+        elif key in self._lists and type(value) is list:
+            value[:] = self._lists[key][0] + decoder.decode(plain[1])
+        elif isinstance(value, dict):
+            for entry, part in decoder.decode(plain[1], dict(value)).items():
+                value[entry] = part
+        self.variables.set(key, value)
+
+# %% ../../../nbs/api/checkpoints/state/attributes.ipynb #4b959b38
+class Attributes:
+    "The changing attributes in the fit that `learn` is about to begin."
+
+    def __init__(self, learn: Learner) -> None:
+        self.learn = learn
+        self._loss_func = learn.loss_func  # A callback may swap it for the length of a pass
+        self._cbs = list(learn.cbs)  # A callback may remove another
+        self._additions = _Additions(Variables(method for cb in learn.cbs for method in own_methods(cb)))
+        self._marks: dict[str, dict[str, str]] = {}  # By owner and attribute
+        self._made: dict[tuple[str, str], set[str]] = {}  # The objects that each attribute had after `before_fit`
+
+    def note_start(self, copies_of_weights: Mapping[str, str]) -> None:
+        "Call it before `before_fit`. A copy of the starting weights always counts as changed, as it may be a draw."
+        encoder, hasher = _ObjectEncoder(self.learn), Hasher(labels=copies_of_weights)
+        for name, owner in self._owners().items():
+            if not _is_fastais_callback(owner):
+                self._marks[name] = _marks(_candidates(owner), encoder, hasher)
+        self._additions.note_start(encoder, hasher)
+
+    def note_set_up(self) -> None:
+        "Call it after `before_fit`, where fastai's own callbacks begin afresh."
+        encoder = _ObjectEncoder(self.learn)
+        for name, cb in numbered(self.learn.cbs):
+            if _is_fastais_callback(cb) and not isinstance(cb, Recorder):
+                self._marks[name] = _marks(_candidates(cb), encoder)
+        for name, owner in self._owners().items():
+            for key, value in _candidates(owner).items() if isinstance(owner, Callback | Learner | Variables) else ():
+                encoder.needs = self._made[name, key] = set()
+                if _may_have_changed(owner, key, value, name in self._marks):
+                    encoder.encode(value)
+
+    def take(self, copy_below: int = 0) -> tuple[dict[str, Any], list[tuple[object, str]]]:
+        "The changed attributes of each owner; and the owner and name of each that could not be put back."
+        encoder, changed, lost = _ObjectEncoder(self.learn, copy_below), {}, []
+        for name, owner in self._owners().items():
+            if isinstance(owner, Callback) and offers_state(owner):
+                changed[name] = {"state_dict": _offered(owner, copy_below)}
+                continue
+            for key, value in _candidates(owner).items():
+                encoder.needs = set()
+                plain = encoder.encode(value) if _may_have_changed(owner, key, value, name in self._marks) else _LEFT
+                if plain is not _LEFT and (_assigns(owner, key) or _mark(plain) != self._marks.get(name, {}).get(key)):
+                    additions = self._additions.take(key, value, encoder) if isinstance(owner, Variables) else None
+                    changed.setdefault(name, {})[key] = additions or plain
+                    if encoder.needs - self._made.get((name, key), set()) - {_class_name(type(bare_model(self.learn)))}:
+                        lost.append((owner, key))
+        return changed, lost
+
+    def restore(self, changed: dict[str, Any], device: torch.device, from_cpu: bool) -> None:
+        decoder = _ObjectDecoder(self.learn, device, from_cpu)
+        for name, owner in self._owners().items():
+            for key, plain in changed.get(name, {}).items():
+                if isinstance(owner, Variables):
+                    self._additions.restore(key, plain, decoder)
+                elif key != "state_dict":
+                    vars(owner)[key] = decoder.decode(plain, vars(owner).get(key))
+                elif offers_state(owner):
+                    owner.load_state_dict(decoder.decode(plain))
+
+    def _owners(self) -> dict[str, Any]:
+        return _owners(self.learn, self._loss_func, self._cbs) | {"variables": self._additions.variables}

@@ -9,6 +9,7 @@ __all__ = ['device_of', 'shared_state', 'load_shared_state', 'record_state', 'lo
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ...base.generators import CPU
+from ...base.learners import optimizer_state
 from ..finding.fit_identity import bare_model
 from .plain import Decoder, decode, encode
 
@@ -58,22 +60,38 @@ def shared_state(learn: Learner, with_weights: bool = True) -> dict[str, Any]:
 
 
 def load_shared_state(learn: Learner, state: dict[str, Any]) -> None:
+    "An adapted checkpoint has empty lists for what begins afresh."
     model = bare_model(learn)
     others = _other_parameters(learn)
+    parameters = [*model.parameters(), *others]
     decoder = Decoder(device_of(learn), from_cpu=state["device"] == "cpu")
     if "model" in state:
         model.load_state_dict(state["model"])
         decoder.decode(state["others"], others)
         learn.opt.clear_state()  # first, or two states would be in memory at once
         learn.opt.load_state_dict(decoder.decode(state["opt"]))
-    gradients = decoder.decode(state["gradients"])
-    for parameter, trainable, grad in zip([*model.parameters(), *others], state["trainable"], gradients, strict=True):
+    if "the precision" in state.get("changed", ()):
+        for parameter, own in optimizer_state(learn).items():
+            own.update({name: t.to(parameter) for name, t in own.items() if getattr(t, "shape", 0) == parameter.shape})
+    for parameter, trainable in zip(parameters, state["trainable"], strict=False):
         parameter.requires_grad_(trainable)
+    for parameter, grad in zip(parameters, chain(decoder.decode(state["gradients"]), repeat(None)), strict=False):
         parameter.grad = None
         if grad is not None:
-            parameter.grad = grad.to(parameter.device) if isinstance(grad, Tensor) else torch.zeros_like(parameter)
+            parameter.grad = grad.to(parameter) if isinstance(grad, Tensor) else torch.zeros_like(parameter)
     for module, training in zip(model.modules(), state["modes"], strict=False):  # an observer may have added a layer
         module.training = training
+
+# %% ../../../nbs/api/checkpoints/state/learner_state.ipynb #fca0fa9f
+def _load_scaler(learn: Learner, saved: dict[str, Any] | None) -> None:
+    "Put back the loss scaler, and give the gradients the scale that it then has."
+    scaler = vars(learn).get("scaler")
+    if saved and scaler:
+        scaler.load_state_dict(saved)
+    before, now = (saved or {}).get("scale", 1.0), scaler.get_scale() if scaler else 1.0
+    for parameter in [*learn.model.parameters(), *_other_parameters(learn)] if now != before else ():
+        if parameter.grad is not None:  # an overflow would have cancelled the step
+            parameter.grad.mul_(now / before).nan_to_num_(0, 0, 0)
 
 # %% ../../../nbs/api/checkpoints/state/learner_state.ipynb #2cf4c0a5
 _COUNTERS = ("epoch", "train_iter", "pct_train", "smooth_loss", "final_record", "training")
@@ -112,10 +130,10 @@ def record_state(learn: Learner) -> dict[str, Any]:
 
 
 def load_record_state(learn: Learner, plain: dict[str, Any]) -> None:
+    "Call it right after `load_shared_state`."
     state = decode(plain, device_of(learn))
     vars(learn).update(state["learner"])
-    if state.get("scaler") and (scaler := vars(learn).get("scaler")):
-        scaler.load_state_dict(state["scaler"])
+    _load_scaler(learn, state.get("scaler"))
     if "recorder" in state and (recorder := vars(learn).get("recorder")):
         vars(recorder.smooth_loss).update(state["smooth_loss"])
         vars(recorder).update(state["recorder"], start_epoch=time.time() - state["seconds"])

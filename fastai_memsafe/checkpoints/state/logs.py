@@ -80,7 +80,7 @@ def _cells(row: Row, names: list[str], missing: float | None) -> L:
     by_name = dict(zip(row["names"], row["cells"], strict=False))
     return L([by_name.get(name, missing) for name in names])
 
-
+# %% ../../../nbs/api/checkpoints/state/logs.ipynb #b7e58ccb
 class MeasureMetrics(Callback):
     "Works out the metrics `measured` in a validation pass, as `recorder` would."
 

@@ -7,6 +7,7 @@ __all__ = ['Encoder', 'encode', 'Decoder', 'decode']
 
 # %% ../../../nbs/api/checkpoints/state/plain.ipynb #f5660649
 import sys
+import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from functools import partial
@@ -21,6 +22,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ...base.internals import plain_tensors
+from ...base.sizes import MB
 
 # %% ../../../nbs/api/checkpoints/state/plain.ipynb #effed3d8
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "L": L, "set": set, "deque": deque}
@@ -34,6 +36,9 @@ class Encoder:
         self.copy_below = copy_below
 
     def encode(self, value: Any) -> Any:
+        if type(value) is bytes and len(value) > MB:  # which pickling would copy
+            with warnings.catch_warnings(action="ignore"):  # that it is read-only
+                return ("bytes", torch.frombuffer(value, dtype=torch.uint8))
         if value is None or type(value) in (bool, int, float, str, bytes):
             return value
         if isinstance(value, Tensor):
@@ -123,6 +128,8 @@ class Decoder:
                 return array if kind == "array" else array[()]
             case ("numbers", array):
                 return _refilled(old, list(Decoder(self.device).decode(array)))
+            case ("bytes", content):
+                return content.numpy().tobytes()
             case ("path", path):
                 return Path(path)
             case ("frame", parts):
