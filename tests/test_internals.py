@@ -1,5 +1,6 @@
 """One test for each private name of fastai and torch that we use, so that a release which moves one fails by name."""
 
+import os
 import random
 import signal
 import sys
@@ -7,6 +8,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,6 +27,14 @@ def test_worker_settings_take_effect():
     assert (settings.prefetch_factor, settings.pin_memory, settings.timeout) == (2, False, 0)
     settings.num_workers = 2
     assert torch.cat(list(dl)).tolist() == [2] * 4
+
+
+@pytest.mark.posix
+def test_drop_kept_iterator_ends_persistent_workers():
+    dl = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True, collate_fn=lambda _: os.getpid())
+    [worker] = set(dl)
+    assert set(dl) == {worker} and internals.drop_kept_iterator(dl)
+    assert not psutil.pid_exists(worker) and not internals.drop_kept_iterator(dl)
 
 
 def test_declare_worker_shows_in_get_worker_info(monkeypatch):

@@ -36,17 +36,17 @@ def review_epoch(learn: Learner, run: Run, passes: list[Pass], training: LoaderS
     history.epochs.append(EpochEnd(run.number, last.epoch, main - run.weights(), int(headroom)))
     history.set_findings(last, ["metric"], large_metrics(learn))
     growth = forecast(history.epochs)
-    if growth and not run.growth.snapshots and last.epoch + 1 < learn.n_epoch:  # too slow to have shown in a pass
+    if growth and not run.growth.has_searched and last.epoch + 1 < learn.n_epoch:  # too slow to have shown in a pass
         run.growth.search(last)
     if growth and growth.epoch <= max(learn.n_epoch, last.epoch + HORIZON):
-        run.advise(last, "growth", f"epoch {last.epoch}: {growth}.")
+        run.messages.advise(last, "growth", f"epoch {last.epoch}: {growth}.")
     timing = passes[0].timing
     if not (timing and training and passes[0].last.training):  # a resumed epoch may have had only its validation
         return
     capped = timing.workers == training.bounds.most and run.options.max_workers is None and not training.fixed
     if capped and timing.data_bound and timing.starved > 0.25 and passes[0].waited > 1:
         history.advised = history.advised or timing
-        run.advise(last, "speed", speed_of(history, run.machine.cores))
+        run.messages.advise(last, "speed", speed_of(history, run.machine.cores))
 
 
 def _settled_main(run: Run) -> int:
@@ -130,4 +130,4 @@ def _save_once(learn: Learner, run: Run) -> tuple[Path | None, str]:
             f"opens it from {path}.",
         )
 
-    return run.ranks.lead(save)
+    return run.messages.ranks.lead(save)

@@ -28,9 +28,10 @@ from ..base.learners import NotExported, attributes_restored, outside_a_fit
 from ..base.limits import Machine
 from ..base.sizes import parse_size
 from ..base.workers import Worker, end_workers
+from ..loading import caching
 from ..loading.adapters import adapt, plan_for_fit
 from ..loading.epoch import STALL_SECONDS
-from ..loading.loader_worker import Timed, tensor_bytes, timed_in_steps
+from ..loading.loader_worker import Timed, running_time, tensor_bytes, timed_in_steps, timed_next
 from ..loading.plan import Plan
 from ..loading.steps import StepTime, StepTimer, timing, typical_steps
 from .explain.bottleneck import Bottleneck, Workers
@@ -43,6 +44,9 @@ from .packing import COPIED_AN_ITEM, loose_items
 from .policy import Cost
 
 # %% ../../nbs/api/memory/find_bottleneck.ipynb #f7532b8c
+WARM_UP = 2  # The first batches also compile, search for kernels and allocate, so they are not counted
+
+
 class _Loading:
     "Each call loads the next batch of `plan`, with the time of its steps. A short epoch is read again."
 
@@ -113,10 +117,20 @@ class _Source:
         finally:
             end_workers([worker], grace=0)
 
+# %% ../../nbs/api/memory/find_bottleneck.ipynb #ef30c838
+def _cached_load(plan: Plan, n_batches: int) -> float | None:
+    "The seconds that a batch takes to load after `cache_items`; `None` if that does not take this loader."
+    idxs = plan.positions(0).tolist()
+    if caching.try_cached is None or not idxs or adapt(plan.dl).is_ours:
+        return None
+    try:
+        with caching.try_cached(plan.dl, idxs) as dl:
+            loads = [timed_next(iter(dl.create_batches(idxs)), running_time) for _ in range(WARM_UP + n_batches)]
+    except (ValueError, TypeError, OSError):  # the last if there is no room for the folder
+        return None
+    return median(made.seconds for made in loads[WARM_UP:] if made) if all(loads) else None
+
 # %% ../../nbs/api/memory/find_bottleneck.ipynb #6e15e165
-WARM_UP = 2  # The first batches also compile, search for kernels and allocate, so they are not counted
-
-
 class _Measured(NamedTuple):
     "One batch."
 
@@ -170,9 +184,7 @@ def find_bottleneck(
     self: Learner,
     n_batches: int = 8,  # How many batches to time, after two that warm up
     *,
-    limit: float
-    | str
-    | None = None,  # The memory that the workers must fit in; by default the guard's, or what is free
+    limit: float | str | None = None,  # For the workers to fit in; by default the guard's, or what is free
 ) -> Bottleneck:
     "Time each step of a training batch, and say how many workers to use. The learner is left as it was."
     if not isinstance(n_batches, Integral) or n_batches < 1:
@@ -185,9 +197,12 @@ def find_bottleneck(
         self("before_train")
         measured = _train(self, timer, source, n_batches + WARM_UP)
         self("after_train")
-    load = mean(batch.loaded.seconds - seconds_in(batch.loaded.steps, "main") for batch in measured)
-    steps = typical_steps(([*batch.loaded.steps, *batch.steps] for batch in measured), load)
-    return Bottleneck(steps, _forecast(source, measured, steps, timer.peak_bytes, given))
+        load = mean(batch.loaded.seconds - seconds_in(batch.loaded.steps, "main") for batch in measured)
+        steps = typical_steps(([*batch.loaded.steps, *batch.steps] for batch in measured), load)
+        workers = _forecast(source, measured, steps, timer.peak_bytes, given)
+        if workers.load_matters:
+            workers.cached_load = _cached_load(source.plan, n_batches)
+    return Bottleneck(steps, workers)
 
 
 def _forecast(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHED_AT', 'STOP_AT', 'FILL', 'CLOSE_AT', 'LAST_AT', 'SLOWER', 'STARVED', 'MIN_BATCHES', 'Decision', 'Cost', 'Timing',
            'Bounds', 'useful_workers', 'for_speed', 'for_room', 'worth_a_trial', 'before_pass', 'alarm_level',
-           'under_pressure']
+           'under_pressure', 'without_restart']
 
 # %% ../../nbs/api/memory/policy.ipynb #b4b8f45a
 import math
@@ -72,7 +72,7 @@ class Timing(NamedTuple):
         "Whether the model waited while the workers were busy. Waiting beside idle workers is not cured by more."
         return self.starved > STARVED and self.load > 0.6 * self.workers * self.period
 
-
+# %% ../../nbs/api/memory/policy.ipynb #d3a598f2
 @dataclass
 class Bounds:
     "The worker counts that are still worth trying. They only close in during a fit, so there is no see-saw."
@@ -242,3 +242,15 @@ def under_pressure(
     recurs = repeated and (used > LAST_AT * limit.size or not delivered)
     holds = main + peak.workers < bounds.stop_at * limit.size and not recurs
     return Decision(workers, f"{state}, and {format_size(freed)} could be freed", hopeless=not holds)
+
+# %% ../../nbs/api/memory/policy.ipynb #c31b8720
+def without_restart(
+    workers: int, bounds: Bounds, peak: Reading, freed: int, delivered: int, repeated: bool, limit: Limit
+) -> Decision:
+    "As `under_pressure`, for more `workers` than the fewest, which are still running."
+    state, main = f"memory reached {format_size(peak.main + peak.workers)} of {limit}", peak.main - freed
+    if main + peak.workers < FILL * limit.size and (not repeated or delivered >= 10 * workers):
+        return Decision(workers, f"{state}, and {format_size(freed)} could be freed")
+    fitting = int(FILL * (SHED_AT * limit.size - main) * workers // max(peak.workers, 1))
+    fewer = max(min(fitting, workers - 1), bounds.fewest)
+    return Decision(fewer, f"{state}, with {format_size(peak.workers)} in the workers")

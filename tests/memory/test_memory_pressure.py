@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 from fastai.callback.all import Callback
-from fastai.data.core import TfmdDL
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.torch_core import set_seed
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from memory_learners import (
@@ -22,12 +23,14 @@ from memory_learners import (
     WorkerBallast,
     assert_same_fit,
     ballast,
+    learner_on,
     limit_with_room,
     make_learner,
     notes,
     write_tree,
 )
 from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import IterableDataset, get_worker_info
 
 from fastai_memsafe.base.limits import Machine
 from fastai_memsafe.base.sizes import GB, MB
@@ -377,24 +380,110 @@ def test_added_workers_do_not_repeat_each_others_draws(tmp_path, make_loader):
     assert len(set(sum(learn.seen.batches, []))) == 36
 
 
-def fit_large_items(path, workers, item_mb, share):
-    "Fit on items that each need `item_mb` for a moment, so that a fit without workers peaks at `share` of the limit."
+class OwnIteration(TfmdDL):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Shards(IterableDataset):
+    "The `items`, shared out among the workers."
+
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __iter__(self):
+        info = get_worker_info()
+        return map(self.items.__getitem__, range(info.id, len(self), info.num_workers) if info else range(len(self)))
+
+
+LOADERS = {
+    "fastai": lambda items, workers: TfmdDL(items, bs=1, shuffle=True, num_workers=workers),
+    "own iteration": lambda items, workers: OwnIteration(items, bs=1, shuffle=True, num_workers=workers),
+    "shuffled PyTorch": lambda items, workers: TorchLoader(items, shuffle=True, num_workers=workers),
+    "persistent": lambda items, workers: TorchLoader(items, num_workers=workers, persistent_workers=workers > 0),
+    "stream": lambda items, workers: TorchLoader(Shards(items), num_workers=workers),
+}
+
+
+def fit_on(path, train, valid=None, epochs=1, cbs=()):
+    learn = learner_on(DataLoaders(train, valid or TfmdDL(Numbers(8), bs=4, num_workers=0)), path, cbs)
+    learn.fit(epochs)
+    learn.dls = None  # which ends persistent workers
+    return learn
+
+
+@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
+@example(kind="fastai", workers=2, item_mb=120, share=0.96)
+@example(kind="own iteration", workers=1, item_mb=120, share=0.95)
+@example(kind="shuffled PyTorch", workers=1, item_mb=100, share=0.95)
+@example(kind="persistent", workers=3, item_mb=80, share=0.92)
+@example(kind="stream", workers=2, item_mb=80, share=0.92)
+@given(
+    kind=st.sampled_from(list(LOADERS)),
+    workers=st.integers(1, 4),
+    item_mb=st.integers(40, 120),
+    share=st.floats(0.85, 0.96),
+)
+def test_a_fit_that_fits_without_workers_finishes_from_any_number(tmp_path_factory, kind, workers, item_mb, share):
+    "Each item needs `item_mb` for a moment, so that a fit without workers peaks at `share` of the limit."
 
     def decode(i):
         _pixels = ballast(item_mb)
         time.sleep(0.08)
 
-    floor = limit_with_room(0) * SHED_AT
-    learn = make_learner(path, Numbers(4, decode), workers, [MemoryGuard(int((floor + item_mb * MB) / share))], bs=1)
-    learn.fit(2)
-    return learn
-
-
-@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
-@example(workers=2, item_mb=120, share=0.96)
-@given(workers=st.integers(1, 4), item_mb=st.integers(40, 120), share=st.floats(0.85, 0.96))
-def test_a_fit_that_fits_without_workers_finishes_from_any_number(tmp_path_factory, workers, item_mb, share):
     path = tmp_path_factory.mktemp("fit")
-    stock = make_learner(path, Numbers(4), bs=1)
-    stock.fit(2)
-    assert_same_fit(fit_large_items(path, workers, item_mb, share), stock)
+    set_seed(0)
+    stock = fit_on(path, LOADERS[kind](Numbers(4), 0), epochs=2)
+    guard = MemoryGuard(int((limit_with_room(0) * SHED_AT + item_mb * MB) / share))
+    set_seed(0)
+    learn = fit_on(path, LOADERS[kind](Numbers(4, decode), workers), epochs=2, cbs=[guard])
+    assert learn.seen.batches == stock.seen.batches
+    if kind != "persistent":  # which draws a seed for each new set of workers, and so changes dropout
+        assert_same_fit(learn, stock)
+
+
+class LateBallast(WorkerBallast):
+    "Each worker takes `mb` at its fourth read, so a trial of two batches does not see it."
+
+    reads = 0
+
+    def __call__(self, i):
+        self.reads += 1
+        if self.reads > 3:
+            super().__call__(i)
+
+
+@pytest.mark.parametrize("kind", ["own iteration", "shuffled PyTorch", "persistent", "stream"])
+def test_a_loader_that_runs_its_own_workers_sheds_them_inside_an_epoch(tmp_path, kind):
+    set_seed(0)
+    stock = fit_on(tmp_path, LOADERS[kind](Numbers(24), 0))
+    cbs = [MemoryGuard(limit_with_room(200)), Slow()]
+    set_seed(0)
+    learn = fit_on(tmp_path, LOADERS[kind](Numbers(24, LateBallast(130)), 2), cbs=cbs)
+    assert_same_fit(learn, stock)
+    assert "read again" in notes(learn, "shed")[0] and "other batches" not in "".join(notes(learn, "advice"))
+
+
+def test_a_validation_that_cannot_be_read_again_begins_again(tmp_path):
+    def fit(valid, *cbs):
+        set_seed(0)
+        return fit_on(tmp_path, TfmdDL(Numbers(8), bs=4, num_workers=0), valid, cbs=cbs)
+
+    stock = fit(TorchLoader(Numbers(48), 2))
+    valid = TorchLoader(Shards(Numbers(48, LateBallast(130))), 2, num_workers=2)
+    learn = fit(valid, MemoryGuard(limit_with_room(200)), Slow())
+    assert "validation begins again" in notes(learn, "advice")[-1]
+    assert_same_fit(learn, stock)
+
+
+def test_the_training_loaders_persistent_workers_make_room_for_validation(tmp_path):
+    def decode(i):
+        _pixels = ballast(130)
+        time.sleep(0.1)
+
+    train, valid = LOADERS["persistent"](Numbers(2, WorkerBallast(130)), 1), LOADERS["fastai"](Numbers(4, decode), 0)
+    learn = fit_on(tmp_path, train, valid, cbs=[MemoryGuard(limit_with_room(200))])
+    assert "persistent workers were ended" in notes(learn, "freed")[0]

@@ -28,8 +28,9 @@ def test_a_healthy_run_raises_no_alarm(tmp_path):
     learn = make_learner(tmp_path, workers=1, cbs=[MemoryGuard(max_workers=1)])
     assert "fit first" in report_of(learn)
     learn.fit(4)
-    summary, memory, speed = learn.memory_guard.report().split("\n\n")
-    assert summary.startswith("Peak memory was") and memory == "Memory looks healthy." and "-bound" in speed
+    memory, speed = (" ".join(part.split()) for part in learn.memory_guard.report().split("\n\n"))
+    assert memory.startswith("Peak memory was") and memory.endswith("Memory looks healthy.") and "-bound" in speed
+    assert len(report_of(learn).split()) < 100
     assert not learn.memory_guard._history.notes
 
 

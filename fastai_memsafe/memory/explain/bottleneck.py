@@ -45,6 +45,16 @@ class Workers:
     budget: Budget
     fixed: str | None = None  # Why their number has to stay
     shared: int = 0  # The bytes that workers add once, however many they are
+    cached_load: float | None = None  # `load` after `cache_items`, if that was tried
+
+    @property
+    def load_matters(self) -> bool:
+        return self.seconds(0) > WORTH_IT * self.step
+
+    @property
+    def cached_seconds(self) -> float | None:
+        "How long a batch would take after `cache_items`, which uses no workers."
+        return None if self.cached_load is None else self.cached_load + self.step
 
     @property
     def needed(self) -> int:
@@ -122,6 +132,22 @@ def _what_to_do(workers: Workers) -> str:
         against = f"With the loader's {count(now, 'worker')} it takes {format_ms(before)}."
     return f"{cores}Give the loader `num_workers={advised}`: a batch then takes about {format_ms(after)}. {against}"
 
+
+def _what_a_cache_gains(workers: Workers) -> str:
+    if workers.cached_load is None or workers.cached_seconds is None:
+        return ""
+    load, seconds, advised = format_ms(workers.cached_load), workers.cached_seconds, workers.advised
+    if WORTH_IT * seconds > workers.seconds(0):
+        return f"`cache_items` would gain nothing: loading would still take {load}."
+    text = (
+        f"With `dls = cache_items(dls)` loading takes {load}, and a batch about {format_ms(seconds)} with no workers."
+    )
+    best = workers.seconds(advised)
+    if seconds > WORTH_IT * best:
+        return f"{text} That is slower than the workers, but saves their {format_size(workers.memory(advised))}."
+    saved = f", and saves their {format_size(workers.memory(advised))}" if advised else ""
+    return f"{text} That is {best / seconds:.1f} times as fast as with {count(advised, 'worker')}{saved}."
+
 # %% ../../../nbs/api/memory/explain/bottleneck.ipynb #8c123987
 _PLACES = {"loading": ("loading", ORANGE), "main": ("main process", GREEN), "model": ("model", BLUE)}
 
@@ -141,8 +167,8 @@ class Bottleneck:
     @property
     def verdict(self) -> str:
         "Where the time goes, how many workers that calls for, and what to do."
-        parts = _where_the_time_goes(self._steps), _what_workers_cost(self.workers), _what_to_do(self.workers)
-        return wrapped(parts)
+        advice = (say(self.workers) for say in (_what_workers_cost, _what_to_do, _what_a_cache_gains))
+        return wrapped([_where_the_time_goes(self._steps), *filter(None, advice)])
 
     def plot(self, figsize: tuple[float, float] | None = None) -> Figure:
         "Draw a bar for each step."

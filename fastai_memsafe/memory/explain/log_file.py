@@ -41,7 +41,7 @@ def _in_sequence(rows: Iterator[tuple[Sample, str]]) -> Iterator[tuple[Sample, s
             last = sample
         yield sample._replace(time=sample.time + seconds, fit=sample.fit + fits), note
 
-
+# %% ../../../nbs/api/memory/explain/log_file.ipynb #c4ab31fc
 def _add_note(history: History, at: Sample, text: str) -> None:
     if found := re.match(r"(found|withdrawn) ([a-z ]+): (.*)", text, re.S):
         _add_finding(history, *found.groups())

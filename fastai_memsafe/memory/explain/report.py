@@ -106,7 +106,7 @@ def fixed_costs(weights: int, step: int, limit: int) -> list[Finding]:
         findings.append(Finding("weights", weights, "", problem, "Allow more memory, or train fewer parameters."))
     return findings
 
-
+# %% ../../../nbs/api/memory/explain/report.ipynb #f0bfe29f
 def find_causes(history: History) -> list[Finding]:
     "What used memory without need in the last fit, or held it up."
     if not (passes := _last_fit(history)):
@@ -197,12 +197,13 @@ def make_report(history: History, cores: float, predictions: History | None = No
     "A diagnosis of the last fit, and of any streamed `predictions` since."
     paragraphs = []
     if passes := _last_fit(history):
-        paragraphs = [_summary(passes), *(_problems(history) or ["Memory looks healthy."]), speed_of(history, cores)]
+        summary, problems = _summary(passes), _problems(history)
+        paragraphs = [summary if problems else f"{summary} Memory looks healthy.", *problems, speed_of(history, cores)]
     if predictions and predictions.passes and ((problems := _problems(predictions)) or not passes):
         paragraphs += [f"In the last predictions: {_summary(_last_fit(predictions))}", *problems]
     return wrapped(paragraphs or ["Nothing has been measured yet: fit first."])
 
-
+# %% ../../../nbs/api/memory/explain/report.ipynb #1cb0f9cd
 def report_on_log(history: History, death: str = "") -> Report:
     "The same for a `history` that was read from a log. Only the runner knows of the job's `death`, and where it was."
     passes, last = _last_fit(history), history.samples[-1]

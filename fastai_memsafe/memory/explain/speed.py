@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # the report command imports no torch
 
 # %% ../../../nbs/api/memory/explain/speed.ipynb #86660567
 TRANSFORMS_REMEDY = "Workers do not run batch transforms: use cheaper ones, or a GPU if they run on the CPU."
-_CHEAPER = "make loading cheaper, by preparing the items once before the fit"
+_CHEAPER = "make loading cheaper: `learn.find_bottleneck()` says what `cache_items` would gain"
 
 
 def format_ms(seconds: float) -> str:

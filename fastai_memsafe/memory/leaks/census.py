@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -76,7 +77,13 @@ class _Node:
         return self.parent.name() + self.step if self.parent and self.step[0] in ".[" else self.step
 
 
-class _Walk:
+def _is_link(obj: object, step: str, parent: _Node) -> bool:
+    return step[0] == "." and step == parent.step and type(obj) is type(parent.obj)
+
+# %% ../../../nbs/api/memory/leaks/census.ipynb #8e4a1715
+class _Frontier:
+    "The objects that are still to be visited, each with the name that it is charged to."
+
     def __init__(self, budget: int, modules: dict[str, dict[str, Any]], ignored: Iterable[object]) -> None:
         self.budget = budget
         self.nodes: list[_Node] = []
@@ -84,7 +91,6 @@ class _Walk:
         # The objects are kept, or a temporary one could hand its id to another.
         self._seen: dict[int, object] = {id(obj): obj for obj in (*modules.values(), *ignored)}
         self._queue: deque[tuple[object, _Node, float, bool]] = deque()
-        self._readers: dict[int, Callable[[Any], Contents]] = {}
 
     def add(self, obj: object, parent: _Node | None, step: str) -> None:
         "Visit `obj` under a name of its own."
@@ -115,6 +121,37 @@ class _Walk:
             self._seen[id(container)] = container
             self.nodes.append(node := _Node(container, None, name, _DEEPEST_NAME))
             self._queue.append((container, node, share, True))
+
+    def _add_part(self, obj: object, node: _Node, weight: float) -> None:
+        "Charge `obj` to `node`, `weight` times."
+        kind = id(type(obj))
+        if kind in _EMPTY or id(obj) in self._seen:
+            return
+        if issubclass(type(obj), type):
+            self._add_own_class(obj)
+            return
+        self._seen[id(obj)] = obj
+        if kind in _SCALARS:
+            self.budget -= 1
+            node.size += weight * sys.getsizeof(obj)
+        elif len(self._queue) < self.budget:
+            self._queue.append((obj, node, weight, False))
+        else:
+            self.budget -= 1
+
+    def _add_own_class(self, cls: Any) -> None:
+        module = type.__getattribute__(cls, "__dict__").get("__module__")
+        if type(module) is str and module in self.own_modules:
+            self._seen[id(cls)] = cls
+            self.add_namespace(f"{module}.{type.__getattribute__(cls, '__qualname__')}", members_of(cls))
+
+# %% ../../../nbs/api/memory/leaks/census.ipynb #9c80d9c9
+class _Walk(_Frontier):
+    "Visits objects while the budget lasts, and adds what they hold to the frontier."
+
+    @cached_property
+    def _readers(self) -> dict[int, Callable[[Any], Contents]]:
+        return {}
 
     def run(self) -> None:
         while self._queue and self.budget > 0:
@@ -150,33 +187,6 @@ class _Walk:
         for start, stop, scale in runs:
             for part in entries.between(start, stop):
                 self._add_part(part, node, scale)
-
-    def _add_part(self, obj: object, node: _Node, weight: float) -> None:
-        "Charge `obj` to `node`, `weight` times."
-        kind = id(type(obj))
-        if kind in _EMPTY or id(obj) in self._seen:
-            return
-        if issubclass(type(obj), type):
-            self._add_own_class(obj)
-            return
-        self._seen[id(obj)] = obj
-        if kind in _SCALARS:
-            self.budget -= 1
-            node.size += weight * sys.getsizeof(obj)
-        elif len(self._queue) < self.budget:
-            self._queue.append((obj, node, weight, False))
-        else:
-            self.budget -= 1
-
-    def _add_own_class(self, cls: Any) -> None:
-        module = type.__getattribute__(cls, "__dict__").get("__module__")
-        if type(module) is str and module in self.own_modules:
-            self._seen[id(cls)] = cls
-            self.add_namespace(f"{module}.{type.__getattribute__(cls, '__qualname__')}", members_of(cls))
-
-
-def _is_link(obj: object, step: str, parent: _Node) -> bool:
-    return step[0] == "." and step == parent.step and type(obj) is type(parent.obj)
 
 # %% ../../../nbs/api/memory/leaks/census.ipynb #3bb9cfce
 def _spelled(name: str) -> str:

@@ -148,6 +148,54 @@ class MacProbe(Probe):
     def _added_by(self, child: psutil.Process) -> int:
         return _footprint(child.pid)
 
+# %% ../../../nbs/api/memory/measure/processes.ipynb #6a295ba7
+def _pss(share: dict[str, int]) -> int:
+    return share["Pss_Anon"] + share["Pss_Shmem"]
+
+
+def _private(share: dict[str, int]) -> int:
+    return min(share.get("Private_Dirty", 0), _pss(share))
+
+
+def _beyond(main: dict[str, int], children: Iterable[dict[str, int]]) -> int:
+    "The least that `children` add: their private pages, and what they share in excess of `main`."
+    shared = _pss(main) - _private(main)
+    return sum(max(_private(child), _pss(child) - shared) for child in children)
+
+
+def _open_files(proc: Path, pid: int) -> dict[str, str]:
+    "The targets of the open descriptors, by path."
+    files = {}
+    with suppress(OSError), os.scandir(f"{proc}/{pid}/fd") as links:
+        for link in links:
+            with suppress(OSError):  # closed meanwhile
+                files[link.path] = os.readlink(link)
+    return files
+
+
+def _queued(proc: Path, children: Iterable[int], main_files: dict[str, str]) -> int:
+    received, sizes = set(main_files.values()), {}  # those are in the PSS already
+    for pid in children:
+        for link, target in _open_files(proc, pid).items():
+            if "/shm/torch_" in target and target not in received:
+                with suppress(OSError):
+                    sizes[target] = os.stat(link).st_size
+    return sum(sizes.values())
+
+
+def _is_fork(proc: Path, child: int, parent: int) -> bool:
+    "A spawned worker, or a fork server's, shares no page with the main process."
+    return read_text(f"{proc}/{child}/cmdline") == read_text(f"{proc}/{parent}/cmdline")
+
+
+def _descendants(proc: Path, parent: int) -> list[int]:
+    family = [parent]
+    for pid in family:
+        with suppress(OSError):
+            for task in os.listdir(f"{proc}/{pid}/task"):
+                family += map(int, read_text(f"{proc}/{pid}/task/{task}/children").split())
+    return family[1:]
+
 # %% ../../../nbs/api/memory/measure/processes.ipynb #0bbe931e
 class LinuxProbe(Probe):
     "Measures the process `pid` and its descendants in the folder `proc`."
@@ -166,7 +214,7 @@ class LinuxProbe(Probe):
             # A process that ends hands its share to the others, so those read after it would count it again.
             if all("RssAnon" in self._status(pid) for pid in shares):
                 break
-        files = self._files(self.pid)
+        files = _open_files(self.proc, self.pid)
         children = {pid: share for pid, share in shares.items() if pid != self.pid}
         if not children:
             return Reading(alone, open_files=len(files))
@@ -174,7 +222,7 @@ class LinuxProbe(Probe):
         added = max(sum(map(_pss, shares.values())) - alone, _beyond(own, children.values()))
         added_shmem = max(0, sum(share["Pss_Shmem"] for share in shares.values()) - (alone - own["Anonymous"]))
         copied = max(0, added - added_shmem - self._allocated(children, own["Anonymous"]))
-        queued = self._queued(children, files)
+        queued = _queued(self.proc, children, files)
         return Reading(alone, added + queued, queued, copied, len(files))
 
     def counters(self, pids: Iterable[int]) -> Counters:
@@ -200,57 +248,15 @@ class LinuxProbe(Probe):
     def _allocated(self, children: dict[int, dict[str, int]], parent: int) -> int:
         "What the `children` allocated themselves. Unlike copying, that shows in their anonymous RSS."
         sizes = {pid: share["Anonymous"] for pid, share in children.items()}
-        forked = filter(self._is_fork, sizes)
+        forked = (pid for pid in sizes if _is_fork(self.proc, pid, self.pid))
         self._inherited = {pid: self._inherited.get(pid, min(sizes[pid], parent)) for pid in forked}
         return sum(max(0, size - self._inherited.get(pid, 0)) for pid, size in sizes.items())
 
-    def _is_fork(self, pid: int) -> bool:
-        "A spawned worker, or a fork server's, shares no page with the main process."
-        return read_text(f"{self.proc}/{pid}/cmdline") == read_text(f"{self.proc}/{self.pid}/cmdline")
-
-    def _files(self, pid: int) -> dict[str, str]:
-        "The targets of the open descriptors, by path."
-        files = {}
-        with suppress(OSError), os.scandir(f"{self.proc}/{pid}/fd") as links:
-            for link in links:
-                with suppress(OSError):  # closed meanwhile
-                    files[link.path] = os.readlink(link)
-        return files
-
-    def _queued(self, children: Iterable[int], main_files: dict[str, str]) -> int:
-        received, sizes = set(main_files.values()), {}  # those are in the PSS already
-        for pid in children:
-            for link, target in self._files(pid).items():
-                if "/shm/torch_" in target and target not in received:
-                    with suppress(OSError):
-                        sizes[target] = os.stat(link).st_size
-        return sum(sizes.values())
-
     def find_children(self) -> list[int]:
-        if not (self.proc / f"{self.pid}/task/{self.pid}/children").exists():  # a kernel option
-            return super().find_children()
-        family = [self.pid]
-        for pid in family:
-            with suppress(OSError):
-                for task in os.listdir(f"{self.proc}/{pid}/task"):
-                    family += map(int, read_text(f"{self.proc}/{pid}/task/{task}/children").split())
-        return family[1:]
+        is_listed = os.path.exists(f"{self.proc}/{self.pid}/task/{self.pid}/children")  # a kernel option
+        return _descendants(self.proc, self.pid) if is_listed else super().find_children()
 
-
-def _pss(share: dict[str, int]) -> int:
-    return share["Pss_Anon"] + share["Pss_Shmem"]
-
-
-def _private(share: dict[str, int]) -> int:
-    return min(share.get("Private_Dirty", 0), _pss(share))
-
-
-def _beyond(main: dict[str, int], children: Iterable[dict[str, int]]) -> int:
-    "The least that `children` add: their private pages, and what they share in excess of `main`."
-    shared = _pss(main) - _private(main)
-    return sum(max(_private(child), _pss(child) - shared) for child in children)
-
-
+# %% ../../../nbs/api/memory/measure/processes.ipynb #ed1cb693
 def make_probe(proc: Path = Path("/proc"), pid: int | None = None) -> Probe:
     "The best probe that this system offers for the process `pid`, by default the current one."
     pid = pid or os.getpid()
