@@ -25,7 +25,13 @@ from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 from torch.utils.data import DataLoader as TorchLoader
 
 from ..base.generators import seeded
-from ..base.internals import declare_worker, plain_tensors, seed_torch_worker, worker_settings
+from fastai_memsafe.base.internals import (
+    declare_worker,
+    drop_kept_iterator,
+    plain_tensors,
+    seed_torch_worker,
+    worker_settings,
+)
 from ..base.nests import leaves
 from ..base.ranks import WHOLE, Share
 from ..identity.hashing import digest
@@ -43,6 +49,7 @@ class Adapter:
     fixed: str | None = unplannable  # Why its number of workers must stay
     is_loader = False  # Whether it is a loader of fastai or PyTorch, and so has a `dataset`
     is_fastai = False  # Whether it is a loader of fastai, ours included
+    iterable = False  # Whether its dataset is a stream, which each worker reads from the start
     is_ours = False  # Whether it is a `PlannedLoader`
     is_sorted = False  # Whether it sorts its texts by length, the longest first
     collator: str | None = None  # The attribute of `maker` that joins items into a batch
@@ -86,6 +93,10 @@ class Adapter:
         "Give the loader this many `workers` from its next pass on."
         self.settings.num_workers = workers
         self.settings.prefetch_factor = self.prefetch  # torch leaves it unset without workers
+
+    def end_persistent_workers(self) -> bool:
+        "End the workers that outlast a pass, and return whether there were any. The next pass starts new ones."
+        return False
 
     def plan(self, drop: bool = False) -> Plan:
         "Begin an epoch, as iterating would, and find each row's position. With `drop`, items may be skipped."
@@ -140,6 +151,13 @@ class TorchAdapter(Adapter):
         persistent = "its workers are persistent" if dl.persistent_workers else None
         self.fixed = "its dataset is iterable" if iterable else persistent
         self.unplannable = self.fixed or (None if self.indexed else "it is a PyTorch loader with an order of its own")
+
+    def set_workers(self, workers: int) -> None:
+        super().set_workers(workers)
+        self.end_persistent_workers()
+
+    def end_persistent_workers(self) -> bool:
+        return drop_kept_iterator(self.dl)
 
     def plan(self, drop: bool = False) -> Plan:
         if self.indexed:
@@ -217,6 +235,7 @@ class FastaiAdapter(Adapter):
         self.settings = worker_settings(dl)
         self.maker = dl if maker is None else maker
         self.is_sorted = isinstance(dl, SortedDL)
+        self.iterable = not self.maker.indexed if isinstance(self.maker, DataLoader) else adapt(self.maker).iterable
         self.unplannable = None if self.is_ours else _why_unplannable(self.maker)
         self.fixed = _why_fixed(self.maker, self.workers, not self.unplannable)
 

@@ -96,9 +96,9 @@ class Supervisor:
                 return
             if own:
                 own.delivered(batch.data)
-            if meter.batches in measured:
+            if (number := meter.batches) in measured:
                 monitor.read_soon()
             yield self.checks.before_batch(batch)
-            if meter.batches == n_batches:  # the workers are about to end
+            if number == n_batches:  # the workers are about to end
                 monitor.catch_up()
             self.checks.after_batch()

@@ -38,7 +38,7 @@ class OpenFiles:
 
     def past_alarm(self) -> int:
         "How many are open, if that is beyond the alarm, or else 0. The lowest free number is always handed out next."
-        if self.alarm == math.inf or not any(_is_open(int(self.alarm) + i) for i in range(2)):
+        if self.alarm == math.inf or not (_is_open(int(self.alarm)) or _is_open(int(self.alarm) + 1)):
             return 0
         return count if (count := psutil.Process().num_fds()) >= self.alarm else 0
 
@@ -74,9 +74,11 @@ class OpenFiles:
 
 
 def _is_open(descriptor: int) -> bool:
-    with suppress(OSError):
-        return bool(os.fstat(descriptor))
-    return False
+    try:  # not `suppress`, which takes as long again, in every batch
+        os.get_inheritable(descriptor)
+    except OSError:
+        return False
+    return True
 
 
 def unshared(data: Any) -> Any:

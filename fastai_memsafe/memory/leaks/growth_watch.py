@@ -234,7 +234,7 @@ class GrowthWatch:
     def count_batch(self, name: str) -> bool:
         "Note a batch of the pass `name`, and return whether it is time to `examine` the process."
         self._batches[name] += 1
-        return self._batches.total() >= 2 and self._rises.has_gained()
+        return (self._batches[name] > 1 or len(self._batches) > 1) and self._rises.has_gained()
 
     def examine(self, at: Sample) -> None:
         "Trim the heap, and search if the growth stays."

@@ -53,9 +53,10 @@ class Schedule:
         self.headroom = headroom
         self.due = time.monotonic() + min(max(cpu_seconds / TIME_SHARE, MIN_PERIOD), MAX_PERIOD)
 
-    def pause(self) -> float:
-        "The seconds until the next look at the counters."
-        return min(max(self.headroom / FASTEST_GROWTH, 0.01), 0.2)
+    def pause(self, wary: bool) -> float:
+        "The seconds until the next look at the counters. Each look holds the model up, so only new workers get many."
+        shortest = 0.01 if wary and len(self._pids) > 1 else 0.03
+        return min(max(self.headroom / FASTEST_GROWTH, shortest), 0.2)
 
     def needs_reading(self) -> bool:
         now = self.probe.counters(self._pids)
@@ -123,7 +124,7 @@ class Monitor:
     def _run(self) -> None:
         try:
             while not self._done:
-                self._wake.wait(self._schedule.pause())
+                self._wake.wait(self._schedule.pause(self.wary))
                 self._wake.clear()
                 with self.lock:
                     if not self._done and self._schedule.needs_reading():

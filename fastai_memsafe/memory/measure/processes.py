@@ -162,6 +162,17 @@ def _beyond(main: dict[str, int], children: Iterable[dict[str, int]]) -> int:
     shared = _pss(main) - _private(main)
     return sum(max(_private(child), _pss(child) - shared) for child in children)
 
+# %% ../../../nbs/api/memory/measure/processes.ipynb #8758b680
+def _read_once(path: str) -> str:
+    "`read_text` for a small file, in three system calls. Each takes the interpreter's lock from the model again."
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.fsdecode(os.read(descriptor, 4096))
+        finally:
+            os.close(descriptor)
+    return ""
+
 
 def _open_files(proc: Path, pid: int) -> dict[str, str]:
     "The targets of the open descriptors, by path."
@@ -226,9 +237,9 @@ class LinuxProbe(Probe):
         return Reading(alone, added + queued, queued, copied, len(files))
 
     def counters(self, pids: Iterable[int]) -> Counters:
-        stats = [read_text(f"{self.proc}/{pid}/stat").rpartition(")")[2].split() for pid in pids]
+        stats = [_read_once(f"{self.proc}/{pid}/stat").rpartition(")")[2].split() for pid in pids]
         rss, faults = (sum(int(stat[field]) for stat in stats if stat) for field in (21, 7))
-        meminfo = read_text(f"{self.proc}/meminfo") if len(stats) > 1 else ""  # only workers can copy pages
+        meminfo = _read_once(f"{self.proc}/meminfo") if len(stats) > 1 else ""  # only workers can copy pages
         system = re.findall(r"\n(?:AnonPages|Shmem):\s+(\d+)", meminfo)
         return Counters(rss * mmap.PAGESIZE, faults * mmap.PAGESIZE, sum(map(int, system)) * 1024)
 
