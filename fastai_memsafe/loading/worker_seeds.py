@@ -8,10 +8,11 @@ __all__ = ['Reseeding', 'separate_generators']
 # %% ../../nbs/api/loading/worker_seeds.ipynb #3414f46f
 import gc
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from ..base.generators import seed_generator
@@ -33,9 +34,19 @@ class Reseeding:
             self.then(worker_id)
 
 
+def _generators() -> Iterator[Any]:
+    "The collector lists neither a `torch.Generator` nor a dict that holds only such things, so its objects are opened."
+    kinds = set(map(id, (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)))
+    for holder in gc.get_objects():
+        for found in gc.get_referents(holder):
+            if id(type(found)) in kinds:
+                yield found
+            elif type(found) is dict and not gc.is_tracked(found):
+                yield from (value for value in found.values() if type(value) is torch.Generator)
+
+
 def separate_generators(loader: Adapter) -> None:
-    "From now on, have each worker of `loader` reseed the generators of Python and NumPy that this process holds."
-    kinds = set(map(id, (random.Random, np.random.Generator, np.random.RandomState)))
-    generators = [found for found in gc.get_objects() if id(type(found)) in kinds]
+    "From now on, have each worker of `loader` reseed the generators that this process holds."
+    generators = list({id(found): found for found in _generators() if found is not torch.default_generator}.values())
     then = loader.settings.worker_init_fn
     loader.settings.worker_init_fn = Reseeding(generators, then.then if isinstance(then, Reseeding) else then)

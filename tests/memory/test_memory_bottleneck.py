@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 import time
+from contextlib import contextmanager
 from functools import partial
 
 import pandas as pd
@@ -25,6 +26,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from fastai_memsafe.all import Checkpoints, LazyTextDataLoaders, MemoryGuard
 from fastai_memsafe.base.limits import Budget, Limit
 from fastai_memsafe.base.sizes import GB, MB
+from fastai_memsafe.loading import caching
 from fastai_memsafe.memory.explain.bottleneck import Workers
 from fastai_memsafe.memory.policy import Cost
 
@@ -157,6 +159,25 @@ def test_workers_that_would_not_fit_are_not_advised(tmp_path):
 def test_the_advice_is_the_fewest_workers_that_fit_and_help(cores, gb, advised):
     workers = Workers(0, 0.06, 0.06, 0.01, 0.01, 0, cores, Cost(GB), GB, Budget(Limit(gb * GB, "given")))
     assert (workers.needed, workers.advised) == (6, advised)
+
+
+def test_the_gain_of_a_cache_is_tried_out(tmp_path, monkeypatch):
+    @contextmanager
+    def try_cached(dl, idxs):
+        if not isinstance(dl.dataset, Numbers):
+            raise TypeError("these items cannot be stored")
+        yield TfmdDL({i: dl.do_item(i) for i in idxs}, bs=dl.bs, after_item=left_to_do)
+
+    def verdict(items):
+        dls = DataLoaders(TfmdDL(items, bs=1, after_item=slowly, num_workers=0), TfmdDL(Numbers(2)))
+        return " ".join(learner_on(dls, tmp_path).find_bottleneck(2).verdict.split())
+
+    monkeypatch.setattr(caching, "try_cached", try_cached)
+    left_to_do = None
+    assert "With `dls = cache_items(dls)` loading takes" in verdict(Numbers(8))
+    assert "cache_items" not in verdict(list(Numbers(8)))
+    left_to_do = [slowly] * 3
+    assert "`cache_items` would gain nothing" in verdict(Numbers(8))
 
 
 def test_a_loader_without_batches_is_refused(tmp_path):

@@ -369,15 +369,16 @@ def test_a_loader_without_workers_gets_them_only_on_request(tmp_path, capsys):
 @pytest.mark.parametrize("make_loader", [partial(TfmdDL, bs=2), partial(TorchLoader, batch_size=2, shuffle=True)])
 def test_added_workers_do_not_repeat_each_others_draws(tmp_path, make_loader):
     generators = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)  # as albumentations keeps
+    draws = [*(generator.random for generator in generators), partial(torch.rand, (), generator=torch.Generator())]
 
     class Noise(list):
         def __getitem__(self, i):
-            return torch.tensor([1e6 * generators[i % 3].random()]), torch.zeros(1)
+            return torch.tensor([1e6 * draws[i % 4]()]), torch.zeros(1)
 
     learn = make_learner(tmp_path, cbs=[MemoryGuard(min_workers=3)])
-    learn.dls.train = make_loader(Noise(range(18)), num_workers=0)
+    learn.dls.train = make_loader(Noise(range(24)), num_workers=0)
     learn.fit(2)
-    assert len(set(sum(learn.seen.batches, []))) == 36
+    assert len(set(sum(learn.seen.batches, []))) == 48
 
 
 class OwnIteration(TfmdDL):

@@ -16,6 +16,7 @@ from fastai.metrics import AccumMetric
 from memory_learners import Numbers, ballast, limit_with_room, make_learner, notes, report_of
 
 from fastai_memsafe.base.sizes import MB
+from fastai_memsafe.base.workers import SMALL_TENSOR
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
 from fastai_memsafe.memory.explain.history import EpochEnd
 from fastai_memsafe.memory.explain.report import forecast
@@ -89,11 +90,17 @@ def few_files():
     restore()
 
 
+def padded(item):
+    "Only a target this large comes from its worker in shared memory."
+    return item[0], item[1].repeat(SMALL_TENSOR)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
 def test_a_metric_that_keeps_descriptors_is_named_and_the_fit_finishes(tmp_path, few_files):
     def spread(preds, targs):
         return targs.std()
 
-    valid, allowed = TfmdDL(Numbers(200), bs=1, num_workers=1), few_files.getrlimit(few_files.RLIMIT_NOFILE)
+    valid, allowed = TfmdDL(Numbers(200), bs=1, num_workers=1, after_item=padded), few_files.getrlimit(few_files.RLIMIT_NOFILE)
     learn = make_learner(tmp_path, valid=valid, cbs=[MemoryGuard()], metrics=AccumMetric(spread, flatten=False))
     learn.fit(1)
     assert "`learn.metrics[0].targs`, a list in the metric `spread`, kept" in report_of(learn)
