@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sysconfig
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
@@ -42,6 +43,16 @@ def warm(store: "TokenStore") -> "TokenStore":
             while file.read(2**20):
                 pass
     return store
+
+
+def batches_a_second(batches: Iterator, seconds: float) -> float:
+    "The rate at which `batches` come, over the next `seconds`."
+    n_batches, start = 0, time.perf_counter()
+    for _ in batches:
+        n_batches += 1
+        if time.perf_counter() - start > seconds:
+            break
+    return n_batches / (time.perf_counter() - start)
 
 
 def text_folder(copies: int) -> Path:

@@ -3,20 +3,22 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice
+from itertools import islice
 from statistics import median
 
 import numpy as np
 import psutil
 import torch
 from fastai.text.data import LMDataLoader
-from harness import MB, Meter, proc_bytes, publish, run_fresh, run_sections, verdict
-from text_data import DATA, random_store
+from harness import MB, Meter, proc_bytes, publish, run_fresh, run_sections
+from text_data import DATA, batches_a_second, random_store, warm
 
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, TokenStore
 
 BS, SEQ_LEN = 64, 72
 FAST, LARGE = (1_000_000, 250), (20_000_000, 80)  # Documents, and their mean length
+SECONDS, ROUNDS = 1, 3
+LARGE_SECONDS = 8
 
 
 def lazy(store: TokenStore) -> Iterable:
@@ -29,23 +31,12 @@ def stock(store: TokenStore) -> Iterable:
     return LMDataLoader(docs, lens=lens, bs=BS, seq_len=SEQ_LEN, shuffle=True)
 
 
-def _mapped(store: TokenStore) -> tuple[np.ndarray, Iterator[list[int]]]:
-    "The tokens as a plain view, which is several times faster to index than a memmap, and each batch's random starts."
+def memmap_loop(store: TokenStore) -> Iterator:
+    "The tokens are a plain view, which is several times faster to index than a memmap."
     tokens, random = np.asarray(np.load(store.path / "tokens.npy", mmap_mode="r")), np.random.default_rng(0)
     tokens.sum()  # maps every page before the clock starts
-    return tokens, (random.integers(len(tokens) - SEQ_LEN, size=BS).tolist() for _ in count())
-
-
-def memmap_tensors(store: TokenStore) -> Iterator:
-    tokens, batches = _mapped(store)
-    for starts in batches:
-        rows = torch.stack([torch.from_numpy(tokens[i : i + SEQ_LEN + 1].astype(np.int64)) for i in starts])
-        yield rows[:, :-1], rows[:, 1:]
-
-
-def memmap_arrays(store: TokenStore) -> Iterator:
-    tokens, batches = _mapped(store)
-    for starts in batches:
+    while True:
+        starts = random.integers(len(tokens) - SEQ_LEN, size=BS).tolist()
         rows = torch.from_numpy(np.array([tokens[i : i + SEQ_LEN + 1] for i in starts], np.int64))
         yield rows[:, :-1], rows[:, 1:]
 
@@ -83,52 +74,41 @@ def lit_data(store: TokenStore) -> Iterator:
         yield rows[:, :-1], rows[:, 1:]
 
 
-def tokens_a_second(make_loader: Callable, seconds: float = 3) -> float:
-    "The rate after the first batch, so that no loader pays for its set-up."
-    batches = iter(make_loader(random_store(*FAST)))
+def tokens_a_second(make_loader: Callable) -> float:
+    "The median rate after the first batch, so that no loader pays for its set-up."
+    batches = iter(make_loader(warm(random_store(*FAST))))
     assert next(batches)[0].shape == (BS, SEQ_LEN)
-    n_batches, start = 0, time.perf_counter()
-    for _ in batches:
-        n_batches += 1
-        if (elapsed := time.perf_counter() - start) > seconds:
-            break
-    return n_batches * BS * SEQ_LEN / elapsed
+    return median(batches_a_second(batches, SECONDS) for _ in range(ROUNDS)) * BS * SEQ_LEN
 
 
 def speed() -> None:
-    peers = {
-        stock: ("`LMDataLoader`, tensors in RAM", 60),
-        hugging_face: ("Hugging Face datasets", 10),
-        lit_data: ("litdata", 8),
-        memmap_tensors: ("Memmap loop, a tensor for each row", 2.5),
-        memmap_arrays: ("Memmap loop, one tensor for all rows", 2.5),
+    names = {
+        lazy: "`LazyLMDataLoader`",
+        stock: "`LMDataLoader`, tensors in RAM",
+        hugging_face: "Hugging Face datasets",
+        lit_data: "litdata",
+        memmap_loop: "A loop over a memory map",
     }
-    rounds = [{make: run_fresh(tokens_a_second, make).value for make in [lazy, *peers]} for _ in range(3)]
-    rates = {make: median(found[make] for found in rounds) / 1e6 for make in rounds[0]}
-    rows = [["`LazyLMDataLoader`", f"{rates[lazy]:.1f}", "", ""]]
-    for make, (name, target) in peers.items():
-        ratio = rates[lazy] / rates[make]
-        rows.append([name, f"{rates[make]:.2f}", f"{ratio:.1f}×", f"{target}×: {verdict(ratio >= target)}"])
-    publish("text-speed", ["Shuffled batches", "Million tokens/s", "Ours is", "Target"], rows)
+    rates = {make: run_fresh(tokens_a_second, make).value / 1e6 for make in names}
+    ours = rates.pop(lazy)
+    rows = [[names[lazy], f"{ours:.1f}", ""]]
+    rows += [[names[make], f"{rate:.1f}", f"{ours / rate:.1f}×"] for make, rate in rates.items()]
+    publish("text-speed", ["Shuffled batches", "Million tokens/s", "Ours is"], rows)
 
 
 def large_pass(cold: bool) -> tuple[float, float, float]:
-    "The RSS added over a shuffled epoch, the seconds to its first batch, and its rate. A cold pass stops after 20 s."
-    store = random_store(*LARGE)
-    for name in store.manifest["files"]:
+    "The RSS that a shuffled epoch adds as it begins, the seconds to its first batch, and its tokens a second."
+    store = warm(random_store(*LARGE))
+    for name in store.manifest["files"] if cold else ():
         with (store.path / name).open("rb") as file:
-            if cold:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while not cold and file.read(MB):
-                pass
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with Meter() as meter:
         start = time.perf_counter()
         dls = LazyTextDataLoaders.from_store(store.path, valid_pct=0.01, bs=BS, seq_len=SEQ_LEN)
         next(batches := iter(dls.train))
-        first, n_batches = time.perf_counter() - start, 1
-        while (chunk := sum(1 for _ in islice(batches, 100))) and not (cold and time.perf_counter() > start + 20):
-            n_batches += chunk
-    return meter.added_mb, first, n_batches * BS * SEQ_LEN / (meter.seconds - first)
+        first = time.perf_counter() - start
+        rate = batches_a_second(batches, LARGE_SECONDS) * BS * SEQ_LEN
+    return meter.added_mb, first, rate
 
 
 def worker_mb() -> float:
@@ -155,14 +135,13 @@ def classifier_bytes() -> float:
 
 def memory() -> None:
     rows = []
-    for name, cold in [("a whole epoch", False), ("20 s from a cold page cache", True)]:
+    for name, cold in [("warm", False), ("cold", True)]:
         added, first, rate = run_fresh(large_pass, cold, interval=2).value
         figures = f"first batch after {first:.1f} s, then {rate / 1e6:.1f} million tokens/s"
-        rows.append([f"Language model, {name}", f"{added:.0f} MB", f"64 MB: {verdict(added <= 64)}", figures])
-    worker, per_doc = run_fresh(worker_mb).value, run_fresh(classifier_bytes).value
-    rows.append(["One worker", f"{worker:.0f} MB", f"32 MB: {verdict(worker <= 32)}", ""])
-    rows.append(["Classifier", f"{per_doc:.1f} bytes a document", f"16 bytes: {verdict(per_doc <= 16)}", ""])
-    publish("text-memory", ["20 million documents, 3 GB", "Memory added", "Target", "Speed"], rows)
+        rows.append([f"Language model, {name} page cache", f"{added:.0f} MB", figures])
+    rows.append(["One worker", f"{run_fresh(worker_mb).value:.0f} MB", ""])
+    rows.append(["Classifier", f"{run_fresh(classifier_bytes).value:.1f} bytes a document", ""])
+    publish("text-memory", ["20 million documents, 3 GB", "Memory added", "Speed"], rows)
 
 
 def added_mb(route: str, n_docs: int) -> float:

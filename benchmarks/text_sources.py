@@ -1,4 +1,4 @@
-"""Reading files, and opening a store with several labels a row. See nbs/reference/benchmarks/sources.md."""
+"""Reading files: each format's speed, and the memory for long rows. See nbs/reference/benchmarks/sources.md."""
 
 import gzip
 import json
@@ -6,59 +6,24 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pandas as pd
-from fastai.text.core import BaseTokenizer
 from harness import MB, Meter, publish, run_fresh, run_sections
 
-from fastai_memsafe.all import LazyTextDataLoaders
 from fastai_memsafe.sources.decoding import TextReader
 from fastai_memsafe.sources.decompression import zstd
 from fastai_memsafe.sources.delimited import CsvOptions
 from fastai_memsafe.sources.file_sources import FileSource
 from fastai_memsafe.text.text_columns import TextColumns
 
-N_TAGGED = (100_000, 1_100_000)
 N_TEXTS = 20_000
 N_LONG_ROWS = 100
 
 
 def _count_rows(file: Path) -> int:
     return sum(1 for _ in FileSource(file, TextColumns("text"), TextReader(), CsvOptions(), None).documents(0))
-
-
-def _open_store(store: Path, tiny: Path) -> tuple[float, float]:
-    LazyTextDataLoaders.from_store(tiny, label_delim=" ")  # the first call also pays for imports
-    with Meter() as meter:
-        LazyTextDataLoaders.from_store(store, label_delim=" ")
-    return meter.added_mb * MB, meter.seconds
-
-
-def labels() -> None:
-    "What a further row costs when a store with 4 of 200 tags a row is opened."
-    rng = random.Random(0)
-    tags = [f"t{i}" for i in range(200)]
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = (500, *N_TAGGED)
-        stores = [Path(folder, str(n)) for n in sizes]
-        for n, store in zip(sizes, stores, strict=True):
-            rows = (f"a b c,{' '.join(rng.sample(tags, 4))}\n" for _ in range(n))
-            Path(folder, "labels.csv").write_text("text,tags\n" + "".join(rows))
-            with redirect_stdout(None):
-                LazyTextDataLoaders.from_csv(folder, label_delim=" ", tok_tfm=BaseTokenizer(), rules=[], store=store)
-        small, large = (run_fresh(_open_store, store, stores[0]).value for store in stores[1:])
-    n_bytes, seconds = ((b - a) / (N_TAGGED[1] - N_TAGGED[0]) for a, b in zip(small, large, strict=True))
-    publish(
-        "several-labels",
-        ["Cost of a row", "Measured"],
-        [
-            ["Memory", f"{n_bytes:.1f} bytes"],
-            ["Time", f"{seconds * 1e6:.1f} µs"],
-        ],
-    )
 
 
 def _read_long_rows(file: Path) -> list[float]:
@@ -118,4 +83,4 @@ def formats() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, labels, csv_memory, formats)
+    run_sections(__doc__, formats, csv_memory)

@@ -1,7 +1,6 @@
-"""Appending, shards, foreign files and Dask. Everything that is made is deleted again."""
+"""Appending to a store. Everything that is made is deleted again."""
 
 import json
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,19 +11,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 from fastai.text.core import BaseTokenizer, SpacyTokenizer
 from harness import MB, Meter, publish, run_fresh, run_sections
 from text_data import DATA, VOCAB
 
 from fastai_memsafe.all import LazyTextDataLoaders, TokenStore
 
-APPEND_FILE_MB = 8
-N_APPENDS = 30  # and ten times as many
-COMPARED_ROWS = (250_000, 2_500_000)
-N_SHARDS = 1000
-BIN_MB = 4096
-DASK_MB = 400
+APPEND_FILE_MB = 4
+N_APPENDS = 20  # and ten times as many
+COMPARED_ROWS = (100_000, 1_000_000)
 
 
 @contextmanager
@@ -112,97 +107,5 @@ def compare() -> None:
     publish("store-compare", ["Stored rows", "Found to be new", "Time", "Memory"], rows)
 
 
-def _serve(path: Path) -> tuple[float, int, float]:
-    before = psutil.Process().num_fds()
-    speeds = []
-    with Meter() as meter:
-        loader = LazyTextDataLoaders.from_store(path, valid_pct=0.01, seed=0, bs=64).train
-        for _ in range(5):
-            start = time.perf_counter()
-            speeds.append(sum(1 for _ in loader) / (time.perf_counter() - start))
-    return max(speeds), psutil.Process().num_fds() - before, meter.added_mb
-
-
-def shards() -> None:
-    random = np.random.default_rng(0)
-    docs = [random.integers(1000, size=size) for size in random.integers(50, 450, 20 * N_SHARDS)]
-    with scratch() as folder:
-        TokenStore.from_ids(docs, folder / "one", VOCAB[:1000])
-        for start in range(0, len(docs), 20):
-            TokenStore.from_ids(docs[start : start + 20], folder / "many", VOCAB[:1000], append=True)
-        one, many = (run_fresh(_serve, folder / name).value for name in ("one", "many"))
-    rows = [
-        [f"{n_appends:,}", f"{speed:,.0f}", f"{speed / one[0]:.0%}", n_fds, f"{mb:.0f} MB"]
-        for n_appends, (speed, n_fds, mb) in ((1, one), (N_SHARDS, many))
-    ]
-    publish("store-shards", ["Appends", "Batches a second", "Speed", "Descriptors", "Memory"], rows)
-
-
-def _index(folder: Path) -> tuple[int, float, float]:
-    with Meter() as meter:
-        store = TokenStore.from_bin(folder / "train.bin", folder / "index", vocab=VOCAB, eos_id=0)
-    return len(store), meter.seconds, meter.added_mb
-
-
-def foreign() -> None:
-    random = np.random.default_rng(0)
-    block = random.integers(1, len(VOCAB), 8 * MB, np.uint16) * (random.random(8 * MB) > 1 / 500)
-    with scratch() as folder:
-        with (folder / "train.bin").open("wb") as file:
-            for _ in range(BIN_MB // 16):
-                file.write(block.data)
-        n_docs, seconds, mb = run_fresh(_index, folder).value
-    row = [f"{BIN_MB:,} MB", f"{n_docs:,}", f"{seconds:.0f} s", f"{mb:.0f} MB"]
-    publish("store-bin", ["File", "Documents", "Time", "Memory"], [row])
-
-
-def _hold_cluster(pipe: Any, n_workers: int) -> None:
-    import dask
-    from distributed import LocalCluster
-
-    dask.config.set({"distributed.worker.multiprocessing-method": "fork"})
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=n_workers, **options) as cluster:
-        pipe.send(cluster.scheduler_address)
-        pipe.recv()
-
-
-def _on_cluster(folder: Path, n_workers: int) -> tuple[float, float]:
-    from distributed import Client
-
-    near, far = multiprocessing.Pipe()
-    cluster = multiprocessing.get_context("fork").Process(target=_hold_cluster, args=(far, n_workers))
-    cluster.start()
-    try:
-        with Client(near.recv()) as client, redirect_stdout(None):
-            tok = SpacyTokenizer()
-            build(f"{folder}/first/*.jsonl", folder / f"first-{n_workers}", tok, executor=client)
-            before = time.process_time()
-            seconds = build(f"{folder}/texts/*.jsonl", folder / f"store-{n_workers}", tok, executor=client)
-            return seconds, (time.process_time() - before) / seconds
-    finally:
-        near.send(None)
-        cluster.join()
-
-
-def _without_cluster(folder: Path, n_workers: int) -> float:
-    with redirect_stdout(None):
-        return build(f"{folder}/texts/*.jsonl", folder / f"local-{n_workers}", SpacyTokenizer(), n_workers=n_workers)
-
-
-def dask() -> None:
-    with scratch() as folder:
-        write_corpus(folder / "first", range(4), 0.5)
-        write_corpus(folder / "texts", range(8), DASK_MB / 8)
-        one, two = (run_fresh(_on_cluster, folder, n_workers).value for n_workers in (1, 2))
-        local = [run_fresh(_without_cluster, folder, n_workers).value for n_workers in (1, 2)]
-    rows = [
-        [f"{n_workers} of Dask's", f"{seconds:.1f} s", f"{one[0] / seconds:.2f}", f"{share:.1%}"]
-        for n_workers, (seconds, share) in ((1, one), (2, two))
-    ]
-    rows += [[f"{n} local", f"{seconds:.1f} s", f"{local[0] / seconds:.2f}", ""] for n, seconds in enumerate(local, 1)]
-    publish("store-dask", ["Workers", f"{DASK_MB} MB", "Speed-up", "Caller's share of a core"], rows)
-
-
 if __name__ == "__main__":
-    run_sections(__doc__, append, appends, compare, shards, foreign, dask)
+    run_sections(__doc__, appends, compare, append)

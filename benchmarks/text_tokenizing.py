@@ -1,11 +1,10 @@
-"""Building a token store: speed beside the peers, and memory.
+"""Building a token store: speed beside stock fastai and Hugging Face datasets, and memory.
 
 Set CORPORA to the folder that nbs/reference/benchmarks/tokenizing.md describes. Without it, the sections on real text
 are left out.
 """
 
 import gc
-import json
 import multiprocessing
 import os
 import shutil
@@ -20,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-import numpy as np
 import psutil
 from fastai.text.all import SpacyTokenizer, TextDataLoaders, defaults
 from harness import MB, Meter, proc_bytes, publish, run_sections
@@ -34,8 +32,7 @@ MODELS = {
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 DEFAULT = "fastai's default"
-SEEN_COPIES = 24  # Copies of movie_reviews after each worker's first
-SHARD_SIZE, N_SHARDS = 64 * MB, 160  # The large store
+SHARD_SIZE, N_SHARDS = 64 * MB, 32  # The large store
 
 
 class Result(NamedTuple):
@@ -109,44 +106,6 @@ def datasets_map(files: list[Path], name: str) -> float:
     return meter.seconds
 
 
-def _read(files: list[Path]) -> Iterator[str]:
-    for file in files:
-        with file.open("rb") as lines:
-            yield from (json.loads(line)["text"] for line in lines)
-
-
-def datatrove(files: list[Path], name: str) -> float:
-    from datatrove.data import Document
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.tokens import DocumentTokenizer
-
-    def read(data: object, rank: int, world_size: int) -> Iterator[Document]:
-        return (Document(text, str(i)) for i, text in enumerate(_read(files[rank::world_size])))
-
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    with scratch() as folder:
-        tokenizer(name).backend_tokenizer.save(str(folder / "tokenizer.json"))
-        step = DocumentTokenizer(
-            str(folder / "out"), str(folder / "tokenizer.json"), shuffle_documents=False, batch_size=1000
-        )
-        job = LocalPipelineExecutor([read, step], WORKERS, logging_dir=str(folder / "logs"), start_method="fork")
-        with Meter() as meter:
-            job.run()
-    return meter.seconds
-
-
-def gigatoken_alone(files: list[Path], name: str) -> float:
-    import awkward
-    import gigatoken
-
-    os.environ["RAYON_NUM_THREADS"] = str(WORKERS)
-    tok = tokenizer(name)
-    with scratch() as folder, Meter() as meter:
-        ids = gigatoken.Tokenizer(tok).encode_files(gigatoken.JsonlFileSource(list(map(str, files))), parallel=True)
-        np.asarray(awkward.flatten(ids)).astype(np.uint16).tofile(folder / "tokens.bin")
-    return meter.seconds
-
-
 def megabytes(files: list[Path]) -> float:
     return sum(file.stat().st_size for file in files) / MB
 
@@ -176,15 +135,6 @@ def default_tokenizer() -> None:
     publish("tokenizing-default", [f"movie_reviews, {size:.1f} MB", "Seconds", "MB/s", "As fast"], rows)
 
 
-@needs_corpora
-def seen_words() -> None:
-    with scratch() as folder:
-        files = write_shards(folder / "copies", [real_texts("movie_reviews")] * (WORKERS + SEEN_COPIES))
-        before, after = (forked(partial(ours, part, DEFAULT)).value for part in (files[:WORKERS], files))
-        rate = megabytes(files[WORKERS:]) / (after - before) / WORKERS
-    publish("tokenizing-seen", ["Words seen before", "MB/s a core"], [["`from_files`", f"{rate:.1f}"]])
-
-
 def long_texts(folder: Path) -> list[Path]:
     texts = real_texts("linux-doc") + real_texts("gcide")
     return write_shards(folder / "texts", (texts[start::8] for start in range(8)))
@@ -200,16 +150,6 @@ def hugging_face() -> None:
             peer, seconds = (forked(partial(build, files, name)).value for build in (datasets_map, ours))
             rows.append([name, f"{peer:.1f} s", f"{seconds:.1f} s", f"{size / seconds:.0f}", f"{peer / seconds:.1f}×"])
     publish("tokenizing-hugging-face", [f"{size:.0f} MB", "`datasets.map`", "`from_files`", "MB/s", "As fast"], rows)
-
-
-@needs_corpora
-def other_tools() -> None:
-    tools = {"datatrove": datatrove, "gigatoken alone": gigatoken_alone}
-    with scratch() as folder:
-        files = long_texts(folder)
-        seconds, *peers = (forked(partial(build, files, "GPT-2")).value for build in (ours, *tools.values()))
-    rows = [[name, f"{peer:.1f}", f"{peer / seconds:.1f}×"] for name, peer in zip(tools, peers, strict=True)]
-    publish("tokenizing-other-tools", ["GPT-2", "Seconds", "`from_files` is as fast"], rows)
 
 
 def memory() -> None:
@@ -248,4 +188,4 @@ def large_store() -> None:
 
 if __name__ == "__main__":
     SpacyTokenizer()  # so that no child pays for importing spaCy
-    run_sections(__doc__, default_tokenizer, seen_words, hugging_face, other_tools, memory, large_store)
+    run_sections(__doc__, hugging_face, default_tokenizer, memory, large_store)

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from harness import Meter, publish, run_fresh, run_sections
-from text_data import DATA, VOCAB, random_store, warm
+from text_data import DATA, VOCAB, batches_a_second, random_store, warm
 
-from fastai_memsafe.text.store.token_store import TokenStore
-from fastai_memsafe.text.transformer.loaders import LazyTransformerDataLoaders
+from fastai_memsafe.all import LazyTransformerDataLoaders, TokenStore
 
 BS, MAX_LEN = 32, 512
 FAST, LARGE = (1_000_000, 250), (20_000_000, 80)  # Documents, and their mean length
-SECONDS, ROUNDS = 1.5, 3
+SECONDS, ROUNDS = 1, 3
 PEER_ROWS = 100_000  # The windows that are packed for Hugging Face datasets
 
 
@@ -79,12 +78,7 @@ def hugging_face(store: TokenStore, task: str) -> Iterable:
 def tokens_a_second(loader: Iterable) -> float:
     "The rate after the first batch, so that no loader pays for its set-up."
     next(batches := iter(loader))
-    n_batches, start = 0, time.perf_counter()
-    for _ in batches:
-        n_batches += 1
-        if (elapsed := time.perf_counter() - start) > SECONDS:
-            break
-    return n_batches * BS * MAX_LEN / elapsed
+    return batches_a_second(batches, SECONDS) * BS * MAX_LEN
 
 
 PEERS: list[tuple[str, Callable, str]] = [
@@ -131,7 +125,7 @@ def large_pass(task: str) -> tuple[float, float, float]:
 
 def memory() -> None:
     rows = []
-    for task in ("causal", "masked", "embed"):
+    for task in ("causal", "embed"):
         loaders(random_store(*LARGE), tokenizer(task), task)  # makes the one pass over a new store
         added, first, resumed = run_fresh(large_pass, task).value
         rows.append([task, f"{added:.0f} MB", f"{first:.2f} s", f"{resumed:.2f} s"])
@@ -139,7 +133,7 @@ def memory() -> None:
     publish("transformer-memory", header, rows)
 
 
-CHATS, MANY_CHATS = (30_000, 80), (1_000_000, 4)  # Chats, and the mean length of a message
+CHATS, MANY_CHATS = (10_000, 80), (1_000_000, 4)  # Chats, and the mean length of a message
 CHAT_ML = (
     "{% for m in messages %}w1 {{ m.role }} {{ m.content }} w2 {% endfor %}{{ 'w1 assistant' * add_generation_prompt }}"
 )
@@ -211,4 +205,4 @@ def many_chats() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, speed, memory, chats, many_chats)
+    run_sections(__doc__, chats, many_chats, speed, memory)

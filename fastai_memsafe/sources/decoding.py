@@ -108,8 +108,8 @@ class SkippedLine(str):
 
 # %% ../../nbs/api/sources/decoding.ipynb #8c10b1f7
 @dataclass
-class TextReader:
-    "Turns bytes into text, under one policy for what is wrong with them."
+class _Policy:
+    "What to do with text that is invalid or too long, and with bad rows."
 
     encoding: str | None = None  # For files without a byte-order mark; by default UTF-8
     errors: str = "strict"  # Or 'replace' or 'ignore' bad bytes, or 'skip' undecodable documents and broken rows
@@ -124,6 +124,38 @@ class TextReader:
                 Message(Option("errors"), f" must be 'strict', 'replace', 'ignore' or 'skip', not {self.errors!r}.")
             )
         codecs.lookup(self.encoding or "utf-8")
+
+    def clean(self, text: str, file: object, line: int, multiline: bool = True) -> str | None:
+        "`text`, which begins at `line` of `file`, fit to tokenize; or `None` if it is to be skipped."
+        if len(text) > self.max_doc_size:
+            self.report_too_long(describe_origin(file, line))
+            return None
+        if text.isascii() or (bad := _first_invalid(text)) is None:
+            return text
+        if self.errors in ("replace", "ignore"):
+            return _SURROGATE.sub("\ufffd" if self.errors == "replace" else "", text)
+        self.report(
+            describe_origin(file, line + (text.count("\n", 0, bad) if multiline else 0)),
+            f"the text is not valid {self.encoding or 'UTF-8'}",
+            _ENCODING_REMEDY,
+        )
+        return None
+
+    def report(self, where: str, problem: str, remedy: str) -> None:
+        "Raise for a `problem`, or count it if we were told to skip."
+        if self.errors != "skip":
+            skip = Message("If few rows are like this one, ", Option("errors", "skip"), " leaves them out.")
+            raise BadRow(Message(f"{where}: {problem}. ", remedy, ". ", skip))
+        self.n_skipped += 1
+        if self.n_skipped <= self.max_warnings:
+            warnings.warn(f"Skipped {where}: {problem}.", stacklevel=2)
+
+    def report_too_long(self, where: str) -> None:
+        self.report(where, f"the document is over the limit of {format_size(self.max_doc_size)}", _SIZE_REMEDY)
+
+# %% ../../nbs/api/sources/decoding.ipynb #aca398bd
+class TextReader(_Policy):
+    "Turns bytes into text, under one policy for what is wrong with them."
 
     def encoding_of(self, stream: ByteStream) -> str:
         "The encoding of `stream`, which must hold text."
@@ -166,31 +198,3 @@ class TextReader:
                 line = SkippedLine("\n")
             yield line
         stream.n_lines = number
-
-    def clean(self, text: str, file: object, line: int, multiline: bool = True) -> str | None:
-        "`text`, which begins at `line` of `file`, fit to tokenize; or `None` if it is to be skipped."
-        if len(text) > self.max_doc_size:
-            self.report_too_long(describe_origin(file, line))
-            return None
-        if text.isascii() or (bad := _first_invalid(text)) is None:
-            return text
-        if self.errors in ("replace", "ignore"):
-            return _SURROGATE.sub("\ufffd" if self.errors == "replace" else "", text)
-        self.report(
-            describe_origin(file, line + (text.count("\n", 0, bad) if multiline else 0)),
-            f"the text is not valid {self.encoding or 'UTF-8'}",
-            _ENCODING_REMEDY,
-        )
-        return None
-
-    def report(self, where: str, problem: str, remedy: str) -> None:
-        "Raise for a `problem`, or count it if we were told to skip."
-        if self.errors != "skip":
-            skip = Message("If few rows are like this one, ", Option("errors", "skip"), " leaves them out.")
-            raise BadRow(Message(f"{where}: {problem}. ", remedy, ". ", skip))
-        self.n_skipped += 1
-        if self.n_skipped <= self.max_warnings:
-            warnings.warn(f"Skipped {where}: {problem}.", stacklevel=2)
-
-    def report_too_long(self, where: str) -> None:
-        self.report(where, f"the document is over the limit of {format_size(self.max_doc_size)}", _SIZE_REMEDY)

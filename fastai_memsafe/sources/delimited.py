@@ -16,7 +16,7 @@ from typing import Any
 
 from ..base.errors import Message, Option
 from ..base.sizes import MB
-from .csv_records import NUMBER, QuoteCheck, Records, is_blank
+from .csv_records import NUMBER, QuoteCheck, Records, is_blank, refuse_stray_quotes
 from .decoding import ByteStream, TextReader
 from .documents import ColumnKey, Columns, NumberedRows, matches
 
@@ -119,9 +119,12 @@ def _open(stream: ByteStream, columns: Columns, reader: TextReader, options: Csv
 
 def _whole_rows(records: Records, rows: Iterator[list[str]], n_fields: int, n_needed: int, ask: bool) -> NumberedRows:
     "Those of `rows` that are whole. With `ask`, one that may be several rows is refused."
-    quotes = QuoteCheck(records)
+    quotes, taken = QuoteCheck(records), records.taken
     for row in rows:
-        if is_blank(row):
+        if len(row) == n_fields and len(taken) == 1 and not records.broken_until and row[0].strip():  # nearly every row
+            quotes.last_row = row
+            yield records.line, row
+        elif is_blank(row):
             if records.reader.keeps_empty_rows:
                 yield records.line, row
         elif len(row) < n_needed or (len(row) > n_fields and not is_blank(row[n_fields:])):
@@ -204,7 +207,10 @@ def csv_rows(stream: ByteStream, columns: Columns, reader: TextReader, options: 
             raise ValueError(Message(problem, f"Its other columns are {names[1:30]}: ", _CHOOSE, "."))
         cells = chain([row], cells)
     n_needed = max(max(i for i, name in enumerate(names) if name != ""), *positions) + 1  # not a trailing delimiter's
-    rows = _whole_rows(records, cells, len(names), n_needed, ask=options.multiline is None)
+    ask = options.multiline is None
+    rows = _whole_rows(records, cells, len(names), n_needed, ask=ask and len(names) > 1)
+    if ask and len(names) == 1:
+        rows = refuse_stray_quotes(rows, records)
     if reader.keeps_empty_rows:
         rows = _with_empty_rows(rows, len(names), records)
     yield from _data_rows(rows, names, positions, bool(columns.label), records)

@@ -203,9 +203,11 @@ class Columns:
         if self.fields:
             cells = list(map(_inner, cells, self.fields, self.wanted))
         n_text = len(self.text)
+        is_plain = self.is_one_text and n_text == 1 and type(cells[0]) is str
         label = list(map(plain_value, cells[n_text : n_text + len(self.label)]))
         if self.class_labels and any(label[i] == -1 for i in self.class_labels):
             remedy = Message("Label the row, or for a language model leave out ", Option("label_col"))
             raise BadValue("the label is -1, which in a ClassLabel column means that the row has none", remedy)
         extras = {"name": plain_value(cells[n_text + len(label)])} if self.name else None
-        return self.content(cells[:n_text]), label, _as_flag(cells[-1]) if self.valid else None, extras
+        content = cells[0] if is_plain else self.content(cells[:n_text])
+        return content, label, _as_flag(cells[-1]) if self.valid else None, extras

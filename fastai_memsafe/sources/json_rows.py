@@ -8,7 +8,9 @@ __all__ = ['Objects', 'has_a_row_a_line', 'json_rows']
 # %% ../../nbs/api/sources/json_rows.ipynb #28763c30
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import IO, Any
 
 from ..base.errors import Message, Option
@@ -34,7 +36,9 @@ def _line_objects(stream: ByteStream, reader: TextReader) -> Objects:
         if at_top and re.match(r"\s*\[\s*(\{|$)", text):  # skipping its lines one by one would lose its rows
             raise DamagedFile(f"{stream} has a JSON array from line {line} on. Remove the text around the array.")
         try:
-            row = _DECODER.decode(text if text[0] == "{" and text.endswith("}\n") else text.strip())
+            row, end = _DECODER.raw_decode(text := text.strip())
+            if end < len(text):
+                raise ValueError("Extra data")
             if not isinstance(row, dict):
                 raise ValueError(f"it is a {type(row).__name__}")
         except (ValueError, RecursionError) as error:
@@ -88,11 +92,22 @@ class _Values:
     def elements(self) -> Iterator[Any]:
         "The values of the array that has just begun, and is not empty."
         while True:
+            yield from self._elements_at_hand()
             yield self.value()
             if comma := _COMMA.match(self.text, self.position):
                 self.position = comma.end()
             elif self.take(",]") == "]":
                 return
+
+    def _elements_at_hand(self) -> Iterator[Any]:
+        "The values that a comma follows in the text that has been read. They are whole, and need no further check."
+        with suppress(json.JSONDecodeError):
+            while True:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+                if not (comma := _COMMA.match(self.text, end)):
+                    return
+                self.position = comma.end()
+                yield value
 
     def value(self) -> Any:
         if not self.text.startswith("{", self.position):
@@ -109,18 +124,18 @@ class _Values:
                     self.position = end
                     return value
 
-# %% ../../nbs/api/sources/json_rows.ipynb #a8a2bb4f
-def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Any]:
-    "What the next value, which lies at `path`, holds at the path `wanted`."
+# %% ../../nbs/api/sources/json_rows.ipynb #b4987804
+def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Iterable]:
+    "What the next value, which lies at `path`, holds at the path `wanted`; in runs, each to be used up in turn."
     if path == wanted:
-        yield values.value()
+        yield [values.value()]
     elif values.peek() not in ("[", "{"):
         values.value()
     else:
         end = "]" if values.take("[{") == "[" else "}"
         mark = values.take(end) if values.peek() == end else ","
         if mark == "," and end == "]" and wanted == f"{path}.item":
-            yield from values.elements()
+            yield values.elements()
             return
         while mark == ",":
             key = "item" if end == "]" else values.value()
@@ -129,13 +144,13 @@ def _values_at(values: _Values, wanted: str, path: str = "") -> Iterator[Any]:
             yield from _values_at(values, wanted, f"{path}.{key}")
             mark = values.take(f",{end}")
 
-# %% ../../nbs/api/sources/json_rows.ipynb #b4987804
+
 def _streamed_objects(stream: ByteStream, reader: TextReader, path: str) -> Objects:
     values = _Values(reader.text(stream), reader.max_doc_size)
     number = 0
     try:
         while values.peek():
-            for row in _values_at(values, path):
+            for row in chain.from_iterable(_values_at(values, path)):
                 number += 1
                 if isinstance(row, dict):
                     yield number, row
@@ -187,7 +202,7 @@ def json_rows(stream: ByteStream, columns: Columns, reader: TextReader, field: s
     for line, row in _objects(stream, reader, field):
         keys = keys or _keys(row, columns, describe_origin(stream, line))
         try:
-            values = [row[key] for key in keys]
+            values = [row[keys[0]]] if len(keys) == 1 else [row[key] for key in keys]
         except KeyError as error:
             reader.report(describe_origin(stream, line), f"the row has no {error}", "Add it")
         else:

@@ -93,11 +93,67 @@ def check_max_len(max_len: int | None) -> None:
     if max_len is not None and (not isinstance(max_len, int | np.integer) or max_len < 1):
         raise ValueError(f"max_len is a number of tokens, 1 or more, not {max_len!r}.")
 
-# %% ../../nbs/api/text/stored_dataset.ipynb #741bc431
-class TextDataset:
-    "Documents in memory, with `labels` or without. `items` is what they were made from."
+# %% ../../nbs/api/text/stored_dataset.ipynb #19136709
+class _FastaiDataset:
+    "What fastai's learners ask of a `Datasets`."
 
     n_inp = 1
+    task: Task
+
+    def decode(self, item: tuple, full: bool = True) -> tuple:
+        text, *rest = item
+        targets = self.task.targets
+        return self._text(text), *(targets.tfms.decode(y, full=full) if targets else self._text(y) for y in rest)
+
+    def _text(self, ids: torch.Tensor) -> str:
+        return self.task.coder.decode(ids[ids >= 0])  # a transformer's loader marks padding with a negative id
+
+    def show(self, item: tuple, ctx: Any = None, **kwargs: Any) -> Any:
+        for part in self.decode(item, full=False):
+            ctx = part.show(ctx=ctx, **kwargs)
+        return ctx
+
+    @property
+    def vocab(self) -> Any:
+        "The words; for a classifier, the words and the classes."
+        classes = self._of_targets("vocab")
+        return self.task.coder.vocab if classes is None else L([self.task.coder.vocab, classes])
+
+    @property
+    def c(self) -> int | None:
+        return self._of_targets("c")
+
+    @property
+    def loss_func(self) -> Any:
+        return self._of_targets("loss_func")
+
+    @property
+    def pad_id(self) -> int:
+        return self.task.pad_id
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.task.coder.tokenizer
+
+    @property
+    def numericalize(self) -> Any:
+        return self.task.coder.numericalize
+
+    @property
+    def o2i(self) -> dict[str, int]:
+        return self.numericalize.o2i
+
+    @property
+    def categorize(self) -> Any:
+        return self._of_targets("categorize")
+
+    def _of_targets(self, name: str) -> Any:
+        return getattr(self.task.targets.tfms, name, None) if self.task.targets else None
+
+# %% ../../nbs/api/text/stored_dataset.ipynb #741bc431
+class TextDataset(_FastaiDataset):
+    "Documents in memory, with `labels` or without. `items` is what they were made from."
+
     names: Any = None  # What `name_col` calls each document
 
     def __init__(
@@ -155,56 +211,6 @@ class TextDataset:
             yield self
         finally:
             self.split_idx = before
-
-    def decode(self, item: tuple, full: bool = True) -> tuple:
-        text, *rest = item
-        targets = self.task.targets
-        return self._text(text), *(targets.tfms.decode(y, full=full) if targets else self._text(y) for y in rest)
-
-    def _text(self, ids: torch.Tensor) -> str:
-        return self.task.coder.decode(ids[ids >= 0])  # a transformer's loader marks padding with a negative id
-
-    def show(self, item: tuple, ctx: Any = None, **kwargs: Any) -> Any:
-        for part in self.decode(item, full=False):
-            ctx = part.show(ctx=ctx, **kwargs)
-        return ctx
-
-    @property
-    def vocab(self) -> Any:
-        "The words; for a classifier, the words and the classes."
-        classes = self._of_targets("vocab")
-        return self.task.coder.vocab if classes is None else L([self.task.coder.vocab, classes])
-
-    @property
-    def c(self) -> int | None:
-        return self._of_targets("c")
-
-    @property
-    def loss_func(self) -> Any:
-        return self._of_targets("loss_func")
-
-    @property
-    def pad_id(self) -> int:
-        return self.task.pad_id
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.task.coder.tokenizer
-
-    @property
-    def numericalize(self) -> Any:
-        return self.task.coder.numericalize
-
-    @property
-    def o2i(self) -> dict[str, int]:
-        return self.numericalize.o2i
-
-    @property
-    def categorize(self) -> Any:
-        return self._of_targets("categorize")
-
-    def _of_targets(self, name: str) -> Any:
-        return getattr(self.task.targets.tfms, name, None) if self.task.targets else None
 
 # %% ../../nbs/api/text/stored_dataset.ipynb #fb986a05
 class StoredDataset(TextDataset):

@@ -201,13 +201,43 @@ def _check_classes(labels: Labels, examples: dict[int, Any]) -> None:
         )
     _check_spellings(classes)
 
-# %% ../../nbs/api/text/targets.ipynb #6ba28272
-class Targets:
-    "The transforms of `y_block`, set up on the `labels` of `train`. It sets `labels.as_text` as the classes need."
+# %% ../../nbs/api/text/targets.ipynb #e7bd8a39
+class _LabelTransforms:
+    "Turns labels into targets, once `Targets` has set it up."
 
+    tfms: Any  # The block's
+    label_delim: str | None
+    several: bool  # Whether a text has a list of classes
+    allows_missing: bool
     numeric = False  # Whether text that spells a number stands for that number
     as_text = False  # Whether the classes are text, so that a CSV file's cells must stay text
     missing: Collection[str] = ()  # The texts that stand for no label
+
+    def __call__(self, label: Any, store: TokenStore | None, doc: int, split_idx: int | None = None) -> Any:
+        "The target for `label`, which is that of document `doc` of `store`, or of item `doc` if there is no store."
+        prepared = self._prepare(label, store, doc)
+        try:
+            return compose_tfms(prepared, self.tfms.fs, split_idx=split_idx)
+        except (KeyError, TypeError, ValueError) as error:
+            raise _unusable(label, store, doc, error) from error
+
+    def _prepare(self, label: Any, store: TokenStore | None, doc: int) -> Any:
+        is_empty = label in (None, "") or (isinstance(label, str) and label in self.missing)
+        if self.label_delim is not None and not isinstance(label, list):
+            label = [] if is_empty else str(label).split(self.label_delim)
+        elif is_empty and self.allows_missing and not self.several:
+            return math.nan
+        elif is_empty or (isinstance(label, list) and None in label):
+            raise ValueError(f"{_where(store, doc)} has an empty label. Give it one, or leave the row out.")
+        elif self.several and not isinstance(label, list):
+            label = [label]
+        if self.numeric:
+            return list(map(as_number, label)) if isinstance(label, list) else as_number(label)
+        return label
+
+# %% ../../nbs/api/text/targets.ipynb #6ba28272
+class Targets(_LabelTransforms):
+    "The transforms of `y_block`, set up on the `labels` of `train`. It sets `labels.as_text` as the classes need."
 
     def __init__(
         self, labels: Labels, train: Selection, valid: Selection, y_block: Any = None, label_delim: str | None = None
@@ -283,28 +313,6 @@ class Targets:
     def _check(self, labels: Labels, docs: Iterator[int]) -> None:
         for doc in docs:
             self(labels[doc], labels.store, doc)
-
-    def __call__(self, label: Any, store: TokenStore | None, doc: int, split_idx: int | None = None) -> Any:
-        "The target for `label`, which is that of document `doc` of `store`, or of item `doc` if there is no store."
-        prepared = self._prepare(label, store, doc)
-        try:
-            return compose_tfms(prepared, self.tfms.fs, split_idx=split_idx)
-        except (KeyError, TypeError, ValueError) as error:
-            raise _unusable(label, store, doc, error) from error
-
-    def _prepare(self, label: Any, store: TokenStore | None, doc: int) -> Any:
-        is_empty = label in (None, "") or (isinstance(label, str) and label in self.missing)
-        if self.label_delim is not None and not isinstance(label, list):
-            label = [] if is_empty else str(label).split(self.label_delim)
-        elif is_empty and self.allows_missing and not self.several:
-            return math.nan
-        elif is_empty or (isinstance(label, list) and None in label):
-            raise ValueError(f"{_where(store, doc)} has an empty label. Give it one, or leave the row out.")
-        elif self.several and not isinstance(label, list):
-            label = [label]
-        if self.numeric:
-            return list(map(as_number, label)) if isinstance(label, list) else as_number(label)
-        return label
 
 # %% ../../nbs/api/text/targets.ipynb #1acb39f6
 def _unusable(label: Any, store: TokenStore | None, doc: int, error: Exception) -> ValueError:

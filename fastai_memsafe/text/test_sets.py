@@ -201,7 +201,7 @@ def _encoded(
             return read(options.name_col)
     return read(None)
 
-
+# %% ../../nbs/api/text/test_sets.ipynb #3acc4825
 def _from_frame(task: Task, df: pd.DataFrame, with_labels: bool, options: ReadOptions) -> TextDataset:
     names = listify(options.text_col) or _text_columns(listify(task.text_col), df)
     label_col = _label_columns(task, with_labels, options)

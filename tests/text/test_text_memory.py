@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from fastai_memsafe.all import TokenStore
+from fastai_memsafe.store.shards import sha256_of
 
 N_DOCS, DOC_LEN = 3_000_000, 40
 
@@ -56,7 +57,9 @@ def added_mb(tmp_path_factory):
     np.save(path / "origins.npy", np.zeros((N_DOCS, 2), np.uint32))
     manifest = json.loads((path / "manifest.json").read_text())
     files = {name: (path / name).stat().st_size for name in manifest["files"]}
-    manifest |= {"n_docs": N_DOCS, "n_tokens": N_DOCS * DOC_LEN, "files": files}
+    checksums = {name: sha256_of(path / name) for name in files}
+    manifest |= {"n_docs": N_DOCS, "n_tokens": N_DOCS * DOC_LEN, "files": files, "checksums": checksums}
+    del manifest["checksum"]
     (path / "manifest.json").write_text(json.dumps(manifest))
     subprocess.run([sys.executable, "-c", SCRIPT, path], check=True)
     return json.loads(Path(f"{path}.json").read_text())

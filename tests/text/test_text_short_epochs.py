@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fastai.text.all import Callback, set_seed
-from text_samples import lm_learner
+from fastai.text.all import set_seed
+from text_samples import Steps, lm_learner, steps_taken
 from transformer_samples import bert_tokenizer, reviews
 
 from fastai_memsafe.all import (
@@ -81,28 +81,21 @@ def test_a_state_and_a_pickle_carry_on_in_a_short_epoch(make, kind):
         make(kind, epoch_batches=6).train.load_state_dict(dl.state_dict())
 
 
-def test_a_fit_of_short_epochs_resumes_exactly(make, tmp_path):
-    class Steps(Callback):
-        def before_batch(self):
-            if self.training:
-                if len(taken) == stop_at:
-                    raise KeyboardInterrupt
-                taken.append((self.epoch, self.iter))
-
+def test_a_fit_of_short_epochs_resumes_exactly(make, tmp_path, monkeypatch, capsys):
     def fit(folder):
         learn = lm_learner(make("rnn language model", epoch_batches=6, valid_batches=2), path=tmp_path)
         with learn.no_bar(), learn.no_logging():
             learn.fit_one_cycle(4, cbs=[Checkpoints(folder, every=2), Steps()])
         return learn
 
-    taken, stop_at = [], None
     whole = fit("whole")
-    taken, stop_at = [], 15
+    monkeypatch.setenv("STOP_AT", "2.3")
     with pytest.raises(KeyboardInterrupt):
         fit("stopped")
-    taken, stop_at = [], None
-    resumed = fit("stopped")
-    assert taken[0] in [(2, 2), (2, 3)] and taken[-1] == (3, 5)
+    monkeypatch.delenv("STOP_AT")
+    capsys.readouterr()
+    resumed, taken = fit("stopped"), steps_taken(capsys)
+    assert taken[0] in ["2.2", "2.3"] and taken[-1] == "3.5"
     assert all(map(torch.equal, resumed.model.parameters(), whole.model.parameters()))
     n_windows = len(resumed.get_preds_streamed(reducer=TopLosses(999))[1])
     assert n_windows == resumed.dls.valid.n > 2 * 4

@@ -31,6 +31,25 @@ def test_stray_quotes_around_a_row_with_a_comma(tmp_path):
     assert set(range(100)) - kept == {10, 30}  # the second has a field too many
 
 
+@pytest.mark.parametrize("between", [[], ["good, not great"], ["", "fine", ""]])
+@pytest.mark.parametrize("first", [0, 3, 50])
+def test_stray_quotes_in_a_file_of_one_column(tmp_path, first, between):
+    lines = [f"review {i}" for i in range(60)]
+    lines[first:first] = ['"best film ever', *between, 'the screen is 12"']
+    file = save(tmp_path, "a.csv", "text\n" + "\n".join(lines))
+    with pytest.raises(ValueError, match=f"lines {first + 2} to {first + len(between) + 3}: a pair of quotes"):
+        rows(file, ["text"])
+    assert rows(file, ["text"], quoting=csv.QUOTE_NONE) == [(line,) for line in lines if line]
+    assert len(rows(file, ["text"], multiline=True)) == 61
+
+
+@pytest.mark.parametrize("proof", [['12" wide'], ["good, not great"], ["a\nb", "c\nd"]])
+def test_a_program_may_write_texts_of_several_lines_in_one_column(tmp_path, proof):
+    table = pd.DataFrame({"text": ["two\nlines", "fine", *proof]})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    assert rows(tmp_path / "a.csv", ["text"]) == [(text,) for text in table.text]
+
+
 @pytest.mark.parametrize("columns", [["text"], ["text", "label"], ["label", "text"], ["id", "text", "topic"]])
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 def test_real_prose_is_never_taken_for_rows(tmp_path, columns, delimiter):

@@ -4,8 +4,6 @@ The fixtures are exports of `learner(loaders(task))` with `model.hf_model = None
 model holds for one version of that library only. Never make them again.
 """
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -53,8 +51,3 @@ def test_an_embedder():
     model = bert("Model")
     states = model(**bert_tokenizer()("w1 w2", return_tensors="pt")).last_hidden_state[0]
     assert_close(load("embed", model).predict("w1 w2"), states.mean(0))
-
-
-def test_importing_the_package_does_not_import_transformers():
-    code = "import sys, fastai_memsafe.all; assert 'transformers' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -26,8 +26,7 @@ from transformer_samples import (
 
 from fastai_memsafe.all import LazyLMDataLoader, LazyTextDataLoaders, LazyTransformerDataLoaders, TokenStore
 from fastai_memsafe.sampling import selections, token_stream
-from fastai_memsafe.text import corpus
-from fastai_memsafe.text.transformer import framing
+from fastai_memsafe.text import corpus, document_edges
 
 
 def joined(dl, part):
@@ -200,9 +199,9 @@ def test_each_document_has_one_start_and_one_end_whatever_it_came_with(
     task, starts, ends, is_large, tmp_path, monkeypatch
 ):
     if is_large:
-        for module, name in [(framing, "_KEPT_FROM"), (framing, "_MOST_TOKENS"), (corpus, "_KEPT_DOCS")]:
+        for module, name in [(document_edges, "_KEPT_FROM"), (document_edges, "_MOST_TOKENS"), (corpus, "_KEPT_DOCS")]:
             monkeypatch.setattr(module, name, 0)
-        monkeypatch.setattr(framing, "_DOCS_AT_ONCE", 7)
+        monkeypatch.setattr(document_edges, "_DOCS_AT_ONCE", 7)
     draw, tok = random.Random(0), bert_tokenizer()
     texts = [[draw.randrange(6, 60) for _ in range(draw.randrange(9))] for _ in range(40)]
     padding = [[PAD] * draw.randrange(3 if len(ends) > 2 else 1) for _ in texts]
@@ -302,3 +301,15 @@ def test_a_huge_rnn_batch_gives_a_warning(tmp_path):
     store = TokenStore.from_ids([np.full(200_000 if i == 0 else 5, 2) for i in range(100)], tmp_path, ["a", "b", "c"])
     with pytest.warns(UserWarning, match="max_len="):
         LazyTextDataLoaders.from_store(store, labels=[0, 1] * 50, valid_pct=0, num_workers=0)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("n_ends", [[1] * 95 + [0] * 5, [0, 1, 2, 0] * 25, [2] * 100])
+def test_an_rnn_gets_one_end_token_after_each_document(n_ends, backwards):
+    df = pd.DataFrame({"text": [f"w{i % 60} w0" + " <|endoftext|>" * n for i, n in enumerate(n_ends)]})
+    options = {"is_lm": True, "backwards": backwards, "valid_pct": 0.5, "seed": 1, "bs": 1, "n_workers": 0}
+    dls = LazyTextDataLoaders.from_df(df, tok_tfm=gpt_tokenizer(), **options)
+    for dl, docs in (dls.valid, [item.number for item in dls.valid_ds.items]), (dls.test_dl(df), range(100)):
+        expected = [token for i in docs for token in [*[6 + i % 60, 6][:: -1 if backwards else 1], END]]
+        assert torch.cat([y[0] for _, y in dl]).tolist() == expected[1:]
+    assert sum(int((y == END).sum()) for _, y in dls.train.new(drop_last=False)) == 50

@@ -18,6 +18,7 @@ from fastai.text.all import (
     to_detach,
     top_k_accuracy,
 )
+from text_samples import Steps, steps_taken
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from transformer_samples import WORDS, HalfOnCpu, bert, gpt, learner, llama, loaders, reviews
@@ -191,24 +192,20 @@ def test_accumulated_batches_give_the_gradient_of_one_large_batch():
     assert_close(small.gradient, large.gradient)
 
 
-def test_a_fit_resumes_in_the_middle_of_an_accumulation(tmp_path):
-    class Stop(Callback):
-        def before_batch(self):
-            seen.append(self.iter)
-            if len(seen) == 6:
-                raise RuntimeError("stopped")
-
+def test_a_fit_resumes_in_the_middle_of_an_accumulation(tmp_path, monkeypatch, capsys):
     def fit(folder):
         set_seed(1)
         learn = learner(loaders("masked", path=tmp_path), cbs=[GradientAccumulation(16), Checkpoints(folder, every=1)])
-        learn.fit(1, 1e-2, cbs=Stop())
+        learn.fit(1, 1e-2, cbs=Steps())
         return [p.tolist() for p in learn.model.parameters()]
 
-    seen = []
-    with pytest.raises(RuntimeError, match="stopped"):
+    monkeypatch.setenv("STOP_AT", "0.5")
+    with pytest.raises(KeyboardInterrupt):
         fit("stopped")
+    monkeypatch.delenv("STOP_AT")
+    capsys.readouterr()
     resumed = fit("stopped")
-    assert seen[6] == 5 and resumed == fit("whole")
+    assert steps_taken(capsys)[0] == "0.5" and resumed == fit("whole")
 
 
 @pytest.mark.parametrize("task", ["causal", "classify"])

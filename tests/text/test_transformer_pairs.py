@@ -36,11 +36,11 @@ def assert_batches_are_the_tokenizers(dl, tok, df, max_len):
 
 @pytest.mark.parametrize(("side", "max_len"), [("right", 16), ("right", 11), ("left", 16)])
 @pytest.mark.parametrize("family", ["bert", "roberta", "gpt"])
-def test_pairs_are_joined_and_truncated_as_the_tokenizer_does_it(family, side, max_len):
+def test_pairs_are_joined_and_truncated_as_the_tokenizer_does_it(family, side, max_len, tmp_path):
     tok, df = pair_tokenizer(family, padding_side=side, truncation_side=side), DF.copy()
     df.loc[3, "text"] = "w1 [SEP] w2"
     options = {"max_len": max_len, "bs": 4, "valid_pct": 0, "shuffle": False}
-    dls = loaders("classify", tok, df, text_col=["text", "other"], label_col="label", **options)
+    dls = loaders("classify", tok, df, text_col=["text", "other"], label_col="label", store=tmp_path, **options)
     again = LazyTransformerDataLoaders.from_store(dls.store.path, task="classify", **options)
     for dl in (dls.train, again.train, again.test_dl(df), dls.test_dl(list(zip(df.text, df.other, strict=True)))):
         assert_batches_are_the_tokenizers(dl, tok, df, max_len)

@@ -1,5 +1,6 @@
 """Texts, stores and small learners for the text tests."""
 
+import os
 import random
 from pydoc_data.topics import topics
 
@@ -8,6 +9,7 @@ import pandas as pd
 import torch
 from fastai.text.all import (
     AWD_LSTM,
+    Callback,
     awd_lstm_clas_config,
     awd_lstm_lm_config,
     language_model_learner,
@@ -70,6 +72,20 @@ def assert_same_batches(ours, stock):
         for a, b in zip(our_batch, stock_batch, strict=True):
             assert (type(a), a.dtype, a.shape, a.is_contiguous()) == (type(b), b.dtype, b.shape, True)
             np.testing.assert_array_equal(a.numpy(), b.numpy())
+
+
+class Steps(Callback):
+    "Prints each training step, and presses Ctrl-C at the one that STOP_AT names. So it is the same in every run."
+
+    def before_batch(self):
+        if self.training:
+            if os.environ.get("STOP_AT") == (step := f"{self.epoch}.{self.iter}"):
+                raise KeyboardInterrupt
+            print(f"step {step}")
+
+
+def steps_taken(capsys):
+    return [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("step ")]
 
 
 def lm_learner(dls, **kwargs):

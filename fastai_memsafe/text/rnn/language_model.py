@@ -19,7 +19,7 @@ from ...loading.plan import Windows
 from ...sampling.mixing import MixedLengths, Mixture, Weighted
 from ...sampling.shuffle import Permutation
 from ...sampling.token_stream import FirstDocuments, Lengths, TokenStream
-from ..corpus import Corpus, corpus_of, framing_for
+from ..corpus import Corpus, corpus_of
 from ..distributed import shard_under_distrib_ctx
 from ..lengths import document_at
 from ..loader import LazyLoader
@@ -108,9 +108,7 @@ class LazyLMDataLoader(_FoldedStream, LMDataLoader):
     def make_corpus(self, dataset: Any, lens: Any) -> Corpus:
         "With an end token after each document, if the tokenizer does not mark where documents meet."
         specials = dataset.task.specials if isinstance(dataset, TextDataset) else None
-        if specials is None or specials.n_added:
-            return corpus_of(dataset, lens)
-        return corpus_of(dataset, lens, framing_for(dataset, specials.end))
+        return corpus_of(dataset, lens, None if specials is None or specials.n_added else specials.end)
 
     def plan(self) -> WindowPlan:
         self._check_size()

@@ -54,11 +54,6 @@ class StoredTokens(Store):
     version = 3
     sharded = "tokens"
 
-    def check_other_files(self) -> None:
-        for name, stamp in self.manifest.get("foreign", {}).items():
-            if list(Stamp.of(name)) != stamp:
-                raise ValueError(f"{name} has moved or changed since it was indexed. Call `TokenStore.from_bin` again.")
-
     def open_columns(self) -> None:
         manifest = self.manifest
         self.n_tokens: int = manifest["n_tokens"]
@@ -96,6 +91,11 @@ class StoredTokens(Store):
             lens[block] = np.diff(self.offsets.read(block[0], block[-1] + 2))
         return lens
 
+    @property
+    def is_one_text(self) -> bool:
+        "Whether the documents are only the blocks of one huge text, so that nothing belongs between them."
+        return self.recipe.get("format", [None])[0] == ["blocks"]
+
     def ids(self, i: int) -> np.ndarray:
         "Document `i` as it is stored: a read-only array of the narrowest type."
         i = self._number(i)
@@ -117,6 +117,11 @@ class StoredTokens(Store):
     def typed(self, cells: list) -> list:
         "A stored label's `cells`, with the numbers of a CSV file as numbers."
         return list(map(convert, cells, self.label_types)) if self.label_types else cells
+
+    def check_other_files(self) -> None:
+        for name, stamp in self.manifest.get("foreign", {}).items():
+            if list(Stamp.of(name)) != stamp:
+                raise ValueError(f"{name} has moved or changed since it was indexed. Call `TokenStore.from_bin` again.")
 
     def facts(self) -> dict[str, Any]:
         return _facts(self) | super().facts()

@@ -55,13 +55,15 @@ def _hash_of_ids(ids: np.ndarray) -> int:
 
 
 def content_hashes(contents: Iterable[Any]) -> np.ndarray:
-    "An `int64` for each of `contents`, which are all texts or all arrays of ids."
+    "An `int64` for each of `contents`, which are all texts, all arrays of ids, or all the bytes of those."
     contents = iter(contents)
     first = list(islice(contents, 1))
-    if first and isinstance(first[0], str):
-        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, chain(first, contents)))
-        return np.fromiter(hashes, "<u8").view("<i8")
-    return np.fromiter(map(_hash_of_ids, chain(first, contents)), "<u8").view("<i8")
+    contents = chain(first, contents)
+    if first and isinstance(first[0], str | bytes):
+        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, contents) if isinstance(first[0], str) else contents)
+    else:
+        hashes = map(_hash_of_ids, contents)
+    return np.fromiter(hashes, "<u8").view("<i8")
 
 # %% ../../../nbs/api/text/store/token_segments.ipynb #aacd9a8e
 to_json = json.JSONEncoder(default=str).encode

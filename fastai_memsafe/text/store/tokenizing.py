@@ -87,6 +87,8 @@ def _no_tokens(texts: Any) -> Encoded:
 
 
 def _join_ids(docs: Any) -> Encoded:
+    if isinstance(docs[0], bytes):
+        return Encoded(np.frombuffer(b"".join(docs), np.int64), [len(doc) // 8 for doc in docs])
     ids = docs[0] if len(docs) == 1 else np.concatenate(docs, dtype=np.int64, casting="unsafe")
     return Encoded(ids, list(map(len, docs)))
 
@@ -165,7 +167,7 @@ _ID_CHUNK = 2**19
 
 def id_chunks(items: Iterator, start: int) -> Iterator[Chunk]:
     "The sequences of ids in `items`, the first of which is number `start`."
-    docs: list[np.ndarray] = []
+    docs: list[bytes | np.ndarray] = []
     size = 0
 
     def chunk() -> Chunk:
@@ -179,7 +181,7 @@ def id_chunks(items: Iterator, start: int) -> Iterator[Chunk]:
         if docs and (is_long or size > _ID_CHUNK):
             yield chunk()
             start, docs, size = start + len(docs), [], 0
-        docs.append(ids if is_long else ids.astype(np.int64))  # a copy, in case the iterable reuses its buffer
+        docs.append(ids if is_long else ids.astype(np.int64, copy=False).tobytes())  # the iterable may reuse its buffer
         size += ids.size + 16
         if is_long:
             yield chunk()

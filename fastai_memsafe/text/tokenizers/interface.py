@@ -55,7 +55,7 @@ def _described(code: Any) -> object:
     is_other_package = module and "-packages" in file and not module.__name__.startswith(("fastai.", "fastcore."))
     return [code, file_digest(file)] if is_other_package and file.endswith(".py") and Path(file).is_file() else code
 
-
+# %% ../../../nbs/api/text/tokenizers/interface.ipynb #56762dfa
 class Encoder:
     "Applies `rules` and then `tok`, any callable that maps texts to lists of tokens, as fastai does."
 

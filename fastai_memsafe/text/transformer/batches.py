@@ -164,7 +164,7 @@ class PackedPlan(Plan):
         places = (np.array(numbers)[:, None] * self.dl.bs + np.arange(self.dl.bs)).ravel()
         return places[places < self.n]
 
-
+# %% ../../../nbs/api/text/transformer/batches.ipynb #bb03d9f3
 class WindowDL(TransformerDL):
     "Batches of packed windows, for a causal or a masked language model."
 

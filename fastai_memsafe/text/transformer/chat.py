@@ -84,75 +84,23 @@ class ChatEncoder(HuggingFaceEncoder):
         ids = np.concatenate([chat.ids for chat in chats])
         return Encoded(ids, list(map(len, chats)), extras={"target_spans": [chat.bounds for chat in chats]})
 
-# %% ../../../nbs/api/text/transformer/chat.ipynb #c2073c91
-@dataclass(kw_only=True)
-class ChatTask(CausalTask):
-    "Predicts the assistant's tokens, and the token that ends its turn."
-
-    name = "chat"
-    loader: ClassVar[type] = ChatDL
-    keywords = ("label_col", "name_col")
-
-    def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
-        if options.get("rules"):
-            raise TypeError("rules= would change the chat template's own text. Clean the messages beforehand.")
-        if "extensions" in accepted and "text_col" not in accepted:
-            raise TypeError("A chat is a row of a table, not a text file. Use `from_files`, with a JSON Lines file.")
-        if options.get("ids_col") is not None and options.get("label_col") is None:
-            raise ValueError("Ids do not say which tokens are the assistant's. Name their `labels` with label_col=.")
-        if "text_col" not in accepted or options.get("ids_col") is not None or not is_hugging_face(tok):
-            return tok
-        completion = options.pop("label_col", None)
-        columns = listify(options.get("text_col", "messages" if completion is None else "prompt"))
-        if len(columns) > 2 or len(listify(completion)) > 1:
-            raise TypeError("A chat takes text_col=messages or [messages, tools], and at most one label_col.")
-        self.join = ChatJoin(ChatTemplate(make_encoder(tok).transform()), completion is not None)
-        options["text_col"] = [*columns, *listify(completion)]
-        return ChatEncoder(tok, [])
-
-    def check_tokenizer(self, tokens: SpecialTokens) -> None:
-        TransformerTask.check_tokenizer(self, tokens)  # nothing goes between documents
-
-    def attach(self, data: SplitStore) -> None:
-        super().attach(data)
-        if "target_spans" not in data.store.extras and not (self.given_ids and data.store.labels):
+# %% ../../../nbs/api/text/transformer/chat.ipynb #e997aedd
+def _spans(store: TokenStore, docs: np.ndarray) -> Iterator[list[int]]:
+    "For each of `docs`, where its targets start and stop, by turns."
+    if "target_spans" in store.extras:
+        yield from json.loads(b"[%b]" % b",".join(store.extras["target_spans"].lines(docs)))
+        return
+    for doc in docs.tolist():
+        labels, ids = np.array(store.label(doc)), store.ids(doc)
+        if labels.shape != ids.shape or ((labels != ids) & (labels != IGNORED)).any():
             raise ValueError(
-                f"The store in {data.store.path} does not say which tokens are the assistant's. Build it from the "
-                "messages with task='chat', or from ids with label_col='labels'."
+                f"The labels of {store.origin(doc)} must be its ids, with -100 where none is to be learned."
             )
+        yield np.flatnonzero(np.diff(labels != IGNORED, prepend=False, append=False)).tolist()
 
-    def stored_join(self, name: str) -> Any:
-        return ChatJoin(self.template, name.startswith("completion"))
-
-    @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "template"}
-
-    def datasets(self, data: SplitStore) -> list[TextDataset]:
-        parts = [part.without(self._idle(data.store, part)) for part in data.split]
-        if n_idle := sum(map(len, data.split)) - sum(map(len, parts)):
-            news = (
-                f"{n_idle:,} of {len(data.store):,} chats have no token of the assistant within max_len={self.max_len}"
-            )
-            if not len(parts[0]):
-                raise ValueError(f"{news}, so there is nothing to train on. Raise max_len, or check the roles.")
-            say(f"{news}, and are left out.")
-        return [StoredDataset(data.store, self, part, None, i) for i, part in enumerate(parts)]
-
-    def _idle(self, store: TokenStore, part: Selection) -> np.ndarray:
-        "The items of `part` whose rows would have no target."
-        idle = [np.zeros(0, np.int64)]
-        for items, docs in part.scan():
-            starts, stops = store.offsets.take(docs, width=2)
-            kept = (
-                self._kept(size, spans)
-                for size, spans in zip((stops - starts).tolist(), _spans(store, docs), strict=True)
-            )
-            idle.append(items[[not spans for _, spans in kept]])
-        return np.sort(np.concatenate(idle))
+# %% ../../../nbs/api/text/transformer/chat.ipynb #e80558ab
+class _ChatRows(CausalTask):
+    "How chats become batches."
 
     def _kept(self, size: int, spans: list[int]) -> tuple[slice, list[tuple[int, int]]]:
         "What truncation keeps of a chat of `size` tokens, and the spans in that. Nothing predicts a row's first token."
@@ -201,6 +149,48 @@ class ChatTask(CausalTask):
     def shown(self, inputs: Inputs, *targets: torch.Tensor) -> tuple:
         return super().shown(inputs)[0], *map(TensorText, targets)
 
+# %% ../../../nbs/api/text/transformer/chat.ipynb #c2073c91
+class _ChatData(_ChatRows):
+    "How chats are read, from a source or for a test set."
+
+    def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
+        if options.get("rules"):
+            raise TypeError("rules= would change the chat template's own text. Clean the messages beforehand.")
+        if "extensions" in accepted and "text_col" not in accepted:
+            raise TypeError("A chat is a row of a table, not a text file. Use `from_files`, with a JSON Lines file.")
+        if options.get("ids_col") is not None and options.get("label_col") is None:
+            raise ValueError("Ids do not say which tokens are the assistant's. Name their `labels` with label_col=.")
+        if "text_col" not in accepted or options.get("ids_col") is not None or not is_hugging_face(tok):
+            return tok
+        completion = options.pop("label_col", None)
+        columns = listify(options.get("text_col", "messages" if completion is None else "prompt"))
+        if len(columns) > 2 or len(listify(completion)) > 1:
+            raise TypeError("A chat takes text_col=messages or [messages, tools], and at most one label_col.")
+        self.join = ChatJoin(ChatTemplate(make_encoder(tok).transform()), completion is not None)
+        options["text_col"] = [*columns, *listify(completion)]
+        return ChatEncoder(tok, [])
+
+    def check_tokenizer(self, tokens: SpecialTokens) -> None:
+        TransformerTask.check_tokenizer(self, tokens)  # nothing goes between documents
+
+    def attach(self, data: SplitStore) -> None:
+        super().attach(data)
+        if "target_spans" not in data.store.extras and not (self.given_ids and data.store.labels):
+            raise ValueError(
+                f"The store in {data.store.path} does not say which tokens are the assistant's. Build it from the "
+                "messages with task='chat', or from ids with label_col='labels'."
+            )
+
+    def stored_join(self, name: str) -> Any:
+        return ChatJoin(self.template, name.startswith("completion"))
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "template"}
+
     def encode_item(self, item: Any) -> Any:
         is_chat = isinstance(item, str) or (
             isinstance(item, list | tuple) and all(isinstance(m, Mapping) for m in item)
@@ -209,6 +199,36 @@ class ChatTask(CausalTask):
 
     def encode(self, text: str, as_stored: bool = False) -> Any:
         return encode_chat(self.tokenizer.backend, text)
+
+# %% ../../../nbs/api/text/transformer/chat.ipynb #54e4b721
+class ChatTask(_ChatData):
+    "Predicts the assistant's tokens, and the token that ends its turn."
+
+    name = "chat"
+    loader: ClassVar[type] = ChatDL
+    keywords = ("label_col", "name_col")
+
+    def datasets(self, data: SplitStore) -> list[TextDataset]:
+        parts = [part.without(self._without_target(data.store, part)) for part in data.split]
+        if n_left_out := sum(map(len, data.split)) - sum(map(len, parts)):
+            n_chats = f"{n_left_out:,} of {len(data.store):,} chats"
+            news = f"{n_chats} have no token of the assistant within max_len={self.max_len}"
+            if not len(parts[0]):
+                raise ValueError(f"{news}, so there is nothing to train on. Raise max_len, or check the roles.")
+            say(f"{news}, and are left out.")
+        return [StoredDataset(data.store, self, part, None, i) for i, part in enumerate(parts)]
+
+    def _without_target(self, store: TokenStore, part: Selection) -> np.ndarray:
+        "The items of `part` whose rows would have no target."
+        found = [np.zeros(0, np.int64)]
+        for items, docs in part.scan():
+            starts, stops = store.offsets.take(docs, width=2)
+            kept = (
+                self._kept(size, spans)
+                for size, spans in zip((stops - starts).tolist(), _spans(store, docs), strict=True)
+            )
+            found.append(items[[not spans for _, spans in kept]])
+        return np.sort(np.concatenate(found))
 
     def predict(
         self, learn: Any, item: Any, max_new_tokens: int | None = None, tools: Any = None, **options: Any
@@ -233,17 +253,3 @@ class ChatTask(CausalTask):
         settings = deepcopy(model.hf_model.generation_config)  # a base model's do not stop at the end of a turn
         settings.eos_token_id = list(dict.fromkeys([*self._end_ids(), *listify(settings.eos_token_id)])) or None
         settings.save_pretrained(folder)
-
-
-def _spans(store: TokenStore, docs: np.ndarray) -> Iterator[list[int]]:
-    "For each of `docs`, where its targets start and stop, by turns."
-    if "target_spans" in store.extras:
-        yield from json.loads(b"[%b]" % b",".join(store.extras["target_spans"].lines(docs)))
-        return
-    for doc in docs.tolist():
-        labels, ids = np.array(store.label(doc)), store.ids(doc)
-        if labels.shape != ids.shape or ((labels != ids) & (labels != IGNORED)).any():
-            raise ValueError(
-                f"The labels of {store.origin(doc)} must be its ids, with -100 where none is to be learned."
-            )
-        yield np.flatnonzero(np.diff(labels != IGNORED, prepend=False, append=False)).tolist()

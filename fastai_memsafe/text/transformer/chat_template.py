@@ -81,14 +81,10 @@ def _functions(message: ChatMessage) -> list[dict]:
 
 # %% ../../../nbs/api/text/transformer/chat_template.ipynb #5311175b
 _DAY = datetime(2024, 7, 26)
-_TRIAL = [
-    {"role": role, "content": content}
-    for role, content in zip(["user", "assistant"] * 2, ["Qxone", "Axone", "Qxtwo", "Axtwo"], strict=True)
-]
 
 
-class ChatTemplate:
-    "The chat template of `tokenizer`."
+class _ChatWriter:
+    "Writes chats in the template of `tokenizer`."
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         settings, backend = tokenizer.settings, tokenizer.backend
@@ -101,7 +97,6 @@ class ChatTemplate:
             )
         ids = {name: i for name, i in settings.items() if name.endswith("_token_id")}
         self.variables = {name.removesuffix("_id"): backend.id_to_token(i) for name, i in ids.items()}
-        self._find_turns([token.content for token in backend.get_added_tokens_decoder().values() if token.special])
 
     def render(self, messages: list[ChatMessage], tools: Any = None, prompting: bool = False) -> str:
         "`messages` as `apply_chat_template` writes them; with `prompting`, up to the start of an answer."
@@ -121,6 +116,89 @@ class ChatTemplate:
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses these messages: {error}", "Correct them") from error
         return text
+
+    def _check_tools(self, messages: list[ChatMessage], tools: Any, text: str) -> None:
+        "Raise if `text` lacks the tools, a call or a result. A template passes over what it does not know."
+        marked = deepcopy(messages)
+        places = [(function, "name") for message in marked for function in _functions(message)]
+        places += [(m, "content") for m in marked if m["role"] in ("tool", "function", "ipython")]
+        for i, (holder, key) in enumerate(places):
+            holder[key] = f"Tx{i}xT"
+        if places and len(set(re.findall(r"Tx\d+xT", self.render(marked, tools)))) < len(places):
+            raise ValueError(
+                "the chat template does not write all of this chat's tool calls and their results",
+                "Set `tok.chat_template` to one that does, or write them as the content of assistant and user messages",
+            )
+        if tools and self.render(messages) == text:
+            raise ValueError(
+                "the chat template does not write the tools",
+                "Set `tok.chat_template` to one that does, or leave their column out of text_col=",
+            )
+
+# %% ../../../nbs/api/text/transformer/chat_template.ipynb #45539aa1
+_TRIAL = [
+    {"role": role, "content": content}
+    for role, content in zip(["user", "assistant"] * 2, ["Qxone", "Axone", "Qxtwo", "Axtwo"], strict=True)
+]
+_ADD_END = "Make `tok.chat_template` write {{ eos_token }} after each message of the assistant"
+_NO_TURNS = (
+    "The chat template does not set the assistant's turns apart. Give the tokenizer one that does, such as ChatML."
+)
+
+
+def _between_messages(text: str, messages: list[ChatMessage]) -> list[str]:
+    "What a template wrote before, between and after the contents of `messages`."
+    parts = re.split(_any_of(message["content"] for message in messages), text)
+    if len(parts) != len(messages) + 1:
+        raise ValueError(_NO_TURNS)
+    return parts
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    "A pattern that matches any of `texts` that is not empty."
+    return "|".join(map(re.escape, filter(None, texts))) or "(?!)"
+
+# %% ../../../nbs/api/text/transformer/chat_template.ipynb #964b74c8
+class _TurnMarks(_ChatWriter):
+    "Finds what opens and what closes a turn of the assistant."
+
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        super().__init__(tokenizer)
+        _, before_answer, *after_answers = _between_messages(self.render(_TRIAL), _TRIAL)
+        asked, prompted = (_between_messages(self.render(_TRIAL[:1], None, p), _TRIAL[:1])[1] for p in (False, True))
+        prompt = os.path.commonprefix([prompted, before_answer])[len(os.path.commonprefix([prompted, asked])) :]
+        self._openings = list(filter(str.strip, (prompt, before_answer)))  # The candidates, the likelier one first
+        added = tokenizer.backend.get_added_tokens_decoder().values()
+        self._find_closings(after_answers[0], after_answers[-1], [token.content for token in added if token.special])
+
+    def _find_closings(self, between: str, last: str, special_tokens: list[str]) -> None:
+        "Read what follows an answer: `between` it and the next question, and at the `last`."
+        inner, final = (re.search(_any_of(special_tokens), tail) for tail in (between, last))
+        is_same = inner and final and final[0] == inner[0]
+        if inner and not is_same and not last.lstrip().startswith(between[: inner.start()].strip()):
+            inner = None  # it stands inside the user's header
+        self.closings = [inner[0] if inner else between, *([final[0]] if final else [])]
+        self._closes_turns = bool(inner and final)
+        self._closing = re.compile(rf"\s*(?:{_any_of([inner[0]] if inner else [])})")
+        self._chat_ending = last[len(os.path.commonprefix([between, last[: final.start()] if final else last])) :]
+
+# %% ../../../nbs/api/text/transformer/chat_template.ipynb #0867f7b1
+class ChatTemplate(_TurnMarks):
+    "The chat template of `tokenizer`. An opening is trusted only if it cuts the made-up chat at its two answers."
+
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        super().__init__(tokenizer)
+        turn = rf".*?(?:{_any_of(self.closings)}|\Z)" if self._closes_turns else ""
+        for opening in self._openings:
+            self._turn = re.compile(rf"{re.escape(opening)}({turn})", re.DOTALL)
+            self._quote = re.compile(_any_of(mark.strip() for mark in (opening, *self.closings)))
+            try:
+                turns = self.cut_at_turns(_TRIAL)[1::2]
+            except ValueError:
+                continue
+            if [re.findall("[QA]x(?:one|two)", turn) for turn in turns] == [["Axone"], ["Axtwo"]]:
+                return
+        raise ValueError(_NO_TURNS)
 
     def cut_at_turns(self, messages: list[ChatMessage], tools: Any = None) -> list[str]:
         "The chat's text in parts, every second of which is a turn to learn. A turn with a `weight` of 0 is none."
@@ -154,71 +232,3 @@ class ChatTemplate:
             raise ValueError("the chat template does not show where the assistant's turn ends", _ADD_END)
         closing = self._closing.match(text, len(written))
         return closing.end() if closing else len(written)
-
-    def _check_tools(self, messages: list[ChatMessage], tools: Any, text: str) -> None:
-        "Raise if `text` lacks the tools, a call or a result. A template passes over what it does not know."
-        marked = deepcopy(messages)
-        places = [(function, "name") for message in marked for function in _functions(message)]
-        places += [(m, "content") for m in marked if m["role"] in ("tool", "function", "ipython")]
-        for i, (holder, key) in enumerate(places):
-            holder[key] = f"Tx{i}xT"
-        if places and len(set(re.findall(r"Tx\d+xT", self.render(marked, tools)))) < len(places):
-            raise ValueError(
-                "the chat template does not write all of this chat's tool calls and their results",
-                "Set `tok.chat_template` to one that does, or write them as the content of assistant and user messages",
-            )
-        if tools and self.render(messages) == text:
-            raise ValueError(
-                "the chat template does not write the tools",
-                "Set `tok.chat_template` to one that does, or leave their column out of text_col=",
-            )
-
-    def _find_turns(self, special_tokens: list[str]) -> None:
-        _, before_answer, *after_answers = _between_messages(self.render(_TRIAL), _TRIAL)
-        asked, prompted = (_between_messages(self.render(_TRIAL[:1], None, p), _TRIAL[:1])[1] for p in (False, True))
-        prompt = os.path.commonprefix([prompted, before_answer])[len(os.path.commonprefix([prompted, asked])) :]
-        self._find_closings(after_answers[0], after_answers[-1], special_tokens)
-        turn = rf".*?(?:{_any_of(self.closings)}|\Z)" if self._closes_turns else ""
-        for opening in filter(str.strip, (prompt, before_answer)):
-            self._turn = re.compile(rf"{re.escape(opening)}({turn})", re.DOTALL)
-            self._quote = re.compile(_any_of(mark.strip() for mark in (opening, *self.closings)))
-            try:
-                turns = self.cut_at_turns(_TRIAL)[1::2]
-            except ValueError:
-                continue
-            if [re.findall("[QA]x(?:one|two)", turn) for turn in turns] == [["Axone"], ["Axtwo"]]:
-                return
-        raise ValueError(_NO_TURNS)
-
-    def _find_closings(self, between: str, last: str, special_tokens: list[str]) -> None:
-        "Read what follows an answer: `between` it and the next question, and at the `last`."
-        inner, final = (re.search(_any_of(special_tokens), tail) for tail in (between, last))
-        if (
-            inner
-            and not last.lstrip().startswith(between[: inner.start()].strip())
-            and not (final and final[0] == inner[0])
-        ):
-            inner = None  # it stands inside the user's header
-        self.closings = [inner[0] if inner else between, *([final[0]] if final else [])]
-        self._closes_turns = bool(inner and final)
-        self._closing = re.compile(rf"\s*(?:{_any_of([inner[0]] if inner else [])})")
-        self._chat_ending = last[len(os.path.commonprefix([between, last[: final.start()] if final else last])) :]
-
-# %% ../../../nbs/api/text/transformer/chat_template.ipynb #45539aa1
-_ADD_END = "Make `tok.chat_template` write {{ eos_token }} after each message of the assistant"
-_NO_TURNS = (
-    "The chat template does not set the assistant's turns apart. Give the tokenizer one that does, such as ChatML."
-)
-
-
-def _between_messages(text: str, messages: list[ChatMessage]) -> list[str]:
-    "What a template wrote before, between and after the contents of `messages`."
-    parts = re.split(_any_of(message["content"] for message in messages), text)
-    if len(parts) != len(messages) + 1:
-        raise ValueError(_NO_TURNS)
-    return parts
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    "A pattern that matches any of `texts` that is not empty."
-    return "|".join(map(re.escape, filter(None, texts))) or "(?!)"

@@ -128,7 +128,7 @@ class DeferredLogits(Tensor):
         rows.best = scores.best
         return places, self.of(rows)
 
-
+# %% ../../../nbs/api/text/transformer/deferred_logits.ipynb #1d4a004d
 def source_of(pred: Any) -> LogitSource | None:
     "The source of `pred`, if those are deferred logits."
     return getattr(pred, "source", None) if isinstance(pred, DeferredLogits) else None

@@ -19,9 +19,9 @@ from fastai.torch_core import TitledStr
 from torch import Tensor
 
 from ...loading.token_means import IGNORED
+from ..document_edges import Frame
 from ..tokenizers.special_tokens import SpecialTokens
 from .batches import WindowDL
-from .framing import Frame
 from .masking import Masker
 from .model import Inputs, LanguageModel, max_positions, trial_inputs, trial_logits
 from .tasks import TransformerTask, as_inputs, padded

@@ -14,16 +14,14 @@ import torch
 
 from ...loading.token_means import IGNORED
 from ..corpus import Corpus, corpus_of
+from ..document_edges import Edges, Frame, find_edges, without_edges
 from ..stored_dataset import StoredDataset, TextDataset
-from .framing import Cuts, Frame, FramedCorpus, find_cuts, without_edges
+from .framing import FramedCorpus
 from .masking import masking_key
 
 # %% ../../../nbs/api/text/transformer/packed_windows.ipynb #a9f61e4f
-VALIDATION_KEY = masking_key(0)
-
-
-class WindowDataset(TextDataset):
-    "The windows of `documents`. An item is a row's ids and its targets."
+class _FramedDocuments(TextDataset):
+    "`documents` as one stream, each in the task's frame."
 
     task: Any  # A `CausalTask` or a `MaskedTask`
 
@@ -33,19 +31,9 @@ class WindowDataset(TextDataset):
         self.split_idx = documents.split_idx
         self.step = self.task.max_len - self.task.n_added(self.task.tokens)  # The text in a window
 
-    def __len__(self) -> int:
-        return -(-self._n_tokens // self.step)
-
-    def __repr__(self) -> str:
-        return f"WindowDataset({len(self):,} windows of {len(self.documents):,} documents)"
-
     def __getstate__(self) -> dict[str, Any]:
         # An export has no documents. Without the corpus, it depends on fewer of our classes.
         return {name: value for name, value in vars(self).items() if name != "corpus" or len(self.documents)}
-
-    @property
-    def items(self) -> range:
-        return range(len(self))
 
     @property
     def store(self) -> Any:
@@ -58,21 +46,38 @@ class WindowDataset(TextDataset):
     def identity(self) -> list | None:
         return self.documents.identity()
 
-    def new_empty(self) -> "WindowDataset":
-        return WindowDataset(self.documents.new_empty())
-
     @cached_property
     def corpus(self) -> Corpus:
         frame, documents = self.task.frame(), self.documents
         if not isinstance(documents, StoredDataset):
             texts = (without_edges(ids, frame.leading, frame.trailing) for ids in documents.docs)
             return corpus_of([np.array([*frame.before, *text, *frame.after], np.int64) for text in texts])
-        if documents.store.recipe.get("format", [None])[0] == ["blocks"]:  # they are the parts of one text
+        if documents.store.is_one_text:
             tokens = self.task.tokens
             return FramedCorpus(
-                documents, Frame((), (), (), ()), Cuts([len(tokens.before), len(tokens.after)], True, True)
+                documents, Frame((), (), (), ()), Edges([len(tokens.before), len(tokens.after)], True, True)
             )
-        return FramedCorpus(documents, frame, find_cuts(documents.store, frame))
+        return FramedCorpus(documents, frame, find_edges(documents.store, frame))
+
+# %% ../../../nbs/api/text/transformer/packed_windows.ipynb #83560296
+VALIDATION_KEY = masking_key(0)
+
+
+class WindowDataset(_FramedDocuments):
+    "The windows of `documents`. An item is a row's ids and its targets."
+
+    def __len__(self) -> int:
+        return -(-self._n_tokens // self.step)
+
+    def __repr__(self) -> str:
+        return f"WindowDataset({len(self):,} windows of {len(self.documents):,} documents)"
+
+    @property
+    def items(self) -> range:
+        return range(len(self))
+
+    def new_empty(self) -> "WindowDataset":
+        return WindowDataset(self.documents.new_empty())
 
     def read(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The text of these `windows`, a row each, and how many of each row's tokens are inputs."
