@@ -174,17 +174,16 @@ _PLACE = "the number of the learner's earlier fits"
 
 
 def _identity(job: Job, n_earlier: int) -> Identity:
-    ranks = {"the number of ranks": job.pop("the number of ranks")}
-    if ranks["the number of ranks"] != "1":  # each rank had a part in the digests of the data
+    if job["the number of ranks"] != "1":  # each rank had a part in the digests of the data
         job = {name: text for name, text in job.items() if "and others" not in text}
-    return Identity(ranks | {_PLACE: str(n_earlier)} | {f"{name}, as noted then,": text for name, text in job.items()})
+    return Identity({_PLACE: str(n_earlier)} | {f"{name}, as noted then,": text for name, text in job.items()})
 
 
-def format_1_parts(learn: Learner, records: list[Record]) -> dict[str, str]:
+def format_1_parts(learn: Learner, records: list[Record], n_ranks: int) -> dict[str, str]:
     "The parts by which any of the `records` that came from format 1 know a fit."
     if not any(record.lacks == _LACKS for record in records):
         return {}
-    return {f"{name}, as noted then,": text for name, text in (_settings(learn, 0) | _data(learn)).items()}
+    return {f"{name}, as noted then,": text for name, text in (_settings(learn, n_ranks) | _data(learn)).items()}
 
 
 def upgrade_folder(folder: FitFolder) -> None:

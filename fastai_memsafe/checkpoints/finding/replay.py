@@ -10,6 +10,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import FunctionType, ModuleType
@@ -23,7 +24,8 @@ from torch import Tensor, nn
 from ...base.generators import generators_restored, own_generators_seeded, seeded
 from ...base.learners import attributes_restored
 from ...base.nests import leaves, map_leaves
-from .loaded_data import LoadedSet
+from .loaded_data import LoadedSet, batch_size_of
+from ...identity.bytecode import vars_of
 from ...identity.evidence import HALF_ROUNDING, ROUNDING, Replayed
 from ...identity.hashing import GENERATORS, digest
 
@@ -71,6 +73,11 @@ def _pipelines(sets: list[LoadedSet]) -> list:
     return [vars(one.loader.dl).get(name) for one in sets if one.loader.is_loader for name in names]
 
 
+def _layout(sets: list[LoadedSet]) -> list[int]:
+    "A language model's items are windows, which another batch size cuts in other places."
+    return [batch_size_of(one.loader.dl) for one in sets if "seq_len" in vars_of(one.loader.dl)]
+
+
 def replay_items(sets: list[LoadedSet], objects: list) -> Replayed | None:
     "What a few items of each set come out as. `objects` are all those that take part in loading."
 
@@ -79,7 +86,7 @@ def replay_items(sets: list[LoadedSet], objects: list) -> Replayed | None:
             return Replayed.of([_outcome(partial(_load, one, _ITEMS, objects)) for one in sets])
 
     first = attempt()
-    return None if first.change_from(attempt()) else first
+    return None if first.change_from(attempt()) else replace(first, given=digest(_layout(sets)))
 
 # %% ../../../nbs/api/checkpoints/finding/replay.ipynb #0e8a98e9
 _TOKENS = 64
@@ -133,7 +140,7 @@ def _output_and_loss(learn: Learner, model: nn.Module, batch: Any) -> list:
     output = model(*batch[:n_inputs])
     return [output, _outcome(lambda: learn.loss_func(output, *batch[n_inputs:]))]
 
-
+# %% ../../../nbs/api/checkpoints/finding/replay.ipynb #d8850153
 def replay_model(learn: Learner, model: nn.Module, sets: list[LoadedSet], objects: list) -> Replayed | None:
     "The output of `model`, and the loss, on two items. `objects` are all those that take part in the fit."
     parameters = [*model.parameters(), *(one for one in objects if isinstance(one, nn.Parameter))]
@@ -153,5 +160,5 @@ def replay_model(learn: Learner, model: nn.Module, sets: list[LoadedSet], object
         return None
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     first.rounding = ROUNDING if parameters[0].dtype.itemsize > 2 else HALF_ROUNDING
-    first.given = digest([device.type + " " + hardware, torch.get_float32_matmul_precision(), buffers])
+    first.given = digest([device.type + " " + hardware, torch.get_float32_matmul_precision(), buffers, _layout(sets)])
     return first

@@ -21,14 +21,14 @@ from torch import Tensor
 
 from ...loading.token_means import IGNORED
 from ...migrations.import_paths import upgrade_task
+from ..document_edges import without_edges
 from ..factory_arguments import SplitStore
 from ..store_tokenizer import StoreTokenizer
 from ..stored_dataset import StoredDataset, Task, TextDataset
 from ..text_columns import ParagraphJoin
 from ..tokenizers.special_tokens import SpecialTokens
-from .framing import without_edges
 from .model import Inputs, TransformerModel
-from .pretrained import as_transformers, load_model
+from .pretrained import load_model, save_model
 
 # %% ../../../nbs/api/text/transformer/tasks.ipynb #ccfa23ac
 def padded(rows: Sequence[Any], value: int, width: int, left: bool = False) -> Tensor:
@@ -58,11 +58,10 @@ class IdsWithBounds:
 
 # %% ../../../nbs/api/text/transformer/tasks.ipynb #08e23a36
 @dataclass(kw_only=True)
-class TransformerTask(Task):
-    "How texts become a transformer's batches, and what model learns from them."
+class _TaskData(Task):
+    "How a source becomes a task's training and validation sets."
 
     name: ClassVar[str]  # The value of `task=`
-    auto_class: ClassVar[str]  # The class of transformers that loads a model with this task's head
     loader: ClassVar[type]
     keywords: ClassVar[tuple[str, ...]] = ()  # Of the factory's keywords, those that only some tasks take
     labelled: ClassVar[bool] = False  # Whether the source must have labels
@@ -71,10 +70,6 @@ class TransformerTask(Task):
     coder: StoreTokenizer = field(default=None, repr=False)  # type: ignore[assignment]  # `attach` sets it
     max_len: int = None  # type: ignore[assignment]  # By default `check_tokenizer` sets it
     given_ids: bool = False  # Whether the documents came as ids, which may be padded
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        upgrade_task(self)
 
     def prepare_reading(self, tok: Any, options: dict[str, Any], accepted: set[str]) -> Any:
         "Adjust the source's `options`, whose names are among `accepted`. Returns the tokenizer to read it with."
@@ -114,6 +109,10 @@ class TransformerTask(Task):
     def loader_options(self) -> dict[str, Any]:
         "Defaults for fastai's `dataloaders`."
         return {}
+
+# %% ../../../nbs/api/text/transformer/tasks.ipynb #ae8f7434
+class _TaskRows(_TaskData):
+    "How documents become a transformer's batches."
 
     @property
     def tokens(self) -> SpecialTokens:
@@ -157,6 +156,16 @@ class TransformerTask(Task):
         "A batch as the tensor types that fastai can show. Padding becomes a negative id, which decoding leaves out."
         return TensorText(inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, IGNORED)), *targets
 
+# %% ../../../nbs/api/text/transformer/tasks.ipynb #8c6d9d71
+class TransformerTask(_TaskRows):
+    "How texts become a transformer's batches, and what model learns from them."
+
+    auto_class: ClassVar[str]  # The class of transformers that loads a model with this task's head
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        upgrade_task(self)
+
     def load(self, name: str, dls: DataLoaders) -> Any:
         "The transformers model of this `name`, with the task's head."
         return load_model(name, self.auto_class)
@@ -180,14 +189,7 @@ class TransformerTask(Task):
 
     def save(self, model: TransformerModel, folder: Path) -> None:
         "Write `model` and the tokenizer to `folder`, as other libraries load them."
-        hf_model = self.to_save(model.hf_model)
-        _refuse_mixture(folder, is_adapter=bool(getattr(hf_model, "peft_config", None)))
-        hf_model.save_pretrained(folder)
-        has_segments = getattr(model.hf_model.config, "type_vocab_size", 0) > 1
-        names = ["input_ids", *["token_type_ids"] * has_segments, "attention_mask"]
-        as_transformers(self.tokenizer, **{"model_input_names": names} | self.tokenizer_settings()).save_pretrained(
-            folder
-        )
+        save_model(self.to_save(model.hf_model), self.tokenizer, self.tokenizer_settings(), folder)
 
     def tokenizer_settings(self) -> dict[str, Any]:
         "What the saved tokenizer must know to make this task's rows."
@@ -196,14 +198,3 @@ class TransformerTask(Task):
     def to_save(self, hf_model: Any) -> Any:
         "`hf_model` in the form in which it is saved."
         return hf_model
-
-# %% ../../../nbs/api/text/transformer/tasks.ipynb #3bdf8b86
-def _refuse_mixture(folder: Path, is_adapter: bool) -> None:
-    kinds = ["an adapter", "a full model"]
-    held, saved = reversed(kinds) if is_adapter else kinds
-    patterns = ["config.json", "model*.safetensors", "pytorch_model*.bin"] if is_adapter else ["adapter_config.json"]
-    if found := [file.name for pattern in patterns for file in folder.glob(pattern)]:
-        raise FileExistsError(
-            f"{folder} holds {held} ({found[0]}). With {saved} beside it, transformers would load a mixture of the "
-            "two. Save to another folder."
-        )
