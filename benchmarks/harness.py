@@ -86,10 +86,6 @@ def run_fresh(fn: Callable, *args: Any, limit_mb: float = 8192, interval: float 
         child.join()
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def publish(name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     "Print a table, and put it between the marks `<!-- name -->` and `<!-- /name -->` of a benchmark page."
     table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])

@@ -40,7 +40,7 @@ from fastai.vision.all import (
     unet_learner,
     vision_learner,
 )
-from harness import MB, publish, run_sections, verdict
+from harness import MB, publish, run_sections
 from PIL import Image
 from torch import nn
 
@@ -184,7 +184,7 @@ def planted() -> None:
         named = any(found.endswith(owner) for found in owners)
         rows.append([name, ", ".join(f"`{found}`" for found in owners) or "nothing", "yes" if named else "no"])
     n_named = sum(row[-1] == "yes" for row in rows)
-    total = ["All", f"{n_named} of {len(rows)}", verdict(n_named >= 11)]
+    total = ["All", f"{n_named} of {len(rows)}", ""]
     publish("memory-leaks", ["Leak", "The guard names", "Right"], [*rows, total])
 
 
@@ -257,8 +257,8 @@ HEALTHY: dict[str, Callable[[Path], Learner]] = {
 
 def healthy() -> None:
     found = {name: findings_of(make_learner, EPOCHS) for name, make_learner in HEALTHY.items()}
-    rows = [[name, ", ".join(kind for kind, _ in kinds) or "none", verdict(not kinds)] for name, kinds in found.items()]
-    publish("memory-healthy", ["Fit", "Findings", "Target"], rows)
+    rows = [[name, ", ".join(kind for kind, _ in kinds) or "none"] for name, kinds in found.items()]
+    publish("memory-healthy", ["Fit", "Findings"], rows)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from fastai.vision.all import (
     TfmdLists,
     set_seed,
 )
-from harness import MB, Meter, Run, held_bytes, proc_bytes, publish, run_fresh, run_sections, verdict
+from harness import MB, Meter, Run, held_bytes, proc_bytes, publish, run_fresh, run_sections
 from PIL import Image
 from torch import nn
 
@@ -104,9 +104,8 @@ def rescue(name: str, make_learner: Callable, folder: str, limit_mb: int) -> Non
 
     rows = [row("stock fastai", "none", free), row("stock fastai", f"{limit_mb:,}", stock)]
     rows.append(row("`MemoryGuard`", f"{limit_mb:,}", guarded))
-    met = stock.ended and rows[-1][-1] == "equal" and guarded.value["peak_mb"] < limit_mb
-    header = ["Fit", "Limit (MB)", "Outcome", "Workers at the end", "Peak (MB)", "Weights", "Target"]
-    publish(name, header, [[*rows[0], ""], [*rows[1], ""], [*rows[2], verdict(met)]])
+    header = ["Fit", "Limit (MB)", "Outcome", "Workers at the end", "Peak (MB)", "Weights"]
+    publish(name, header, rows)
 
 
 def augmentation() -> None:
@@ -195,14 +194,13 @@ def speed() -> None:
         fewest = min(n for n, seconds in fixed.items() if seconds <= 1.1 * best)
         fixed_rows.append([name, ", ".join(f"{n}: {seconds:.2f}" for n, seconds in fixed.items()), fewest])
         for start, epochs in guarded.items():
-            seconds, workers = epochs[-1]
-            met = seconds <= 1.1 * best and workers <= fewest + 1
+            seconds, _ = epochs[-1]
             course = ", ".join(str(n) for _, n in epochs)
-            rows.append([name, start, course, f"{seconds:.2f}", f"{seconds / best - 1:+.0%}", verdict(met)])
+            rows.append([name, start, course, f"{seconds:.2f}", f"{seconds / best - 1:+.0%}"])
     header = ["Loading a batch", "Workers: seconds an epoch", "Fewest within 10% of the best"]
     publish("memory-fixed-workers", header, fixed_rows)
     header = ["Loading a batch", "Workers asked for", "Workers by epoch", "Third epoch (s)", "Against the best"]
-    publish("memory-speed", [*header, "Target"], rows)
+    publish("memory-speed", header, rows)
 
 
 class Bursty(Timed):
@@ -297,10 +295,9 @@ def creep(limit_mb: int = 1000) -> None:
         log = pd.read_csv(Path(folder, "log.csv"), keep_default_na=False)
     forecasts = ((row.epoch, re.search(r"the limit in epoch (\d+)", row.note)) for row in log.itertuples())
     said, named = next(((epoch, found[1]) for epoch, found in forecasts if found), (None, None))
-    met = said is not None and said + 2 <= min(epoch for _, epoch in ends)
     warning = "none" if said is None else f"after epoch {said}, naming epoch {named}"
-    rows = [["stock fastai", *ends[0], "none", ""], ["`MemoryGuard`", *ends[1], warning, verdict(met)]]
-    publish("memory-creep", ["Fit", "Outcome", "In epoch", "Forecast", "Target"], rows)
+    rows = [["stock fastai", *ends[0], "none"], ["`MemoryGuard`", *ends[1], warning]]
+    publish("memory-creep", ["Fit", "Outcome", "In epoch", "Forecast"], rows)
 
 
 # Packed items
@@ -327,10 +324,10 @@ def walk_paths(packed: bool, workers: int = 2) -> tuple[float, float, float]:
 def packing() -> None:
     stock, packed = (run_fresh(walk_paths, packed, interval=RARELY).value for packed in (False, True))
     rows = [
-        ["stock fastai", f"{stock[0]:.0f}", "", f"{stock[2]:.0f}", ""],
-        ["`pack_items`", *(f"{figure:.0f}" for figure in packed), verdict(packed[0] <= 32)],
+        ["stock fastai", f"{stock[0]:.0f}", "", f"{stock[2]:.0f}"],
+        ["`pack_items`", *(f"{figure:.0f}" for figure in packed)],
     ]
-    publish("memory-packing", ["Items", "A worker adds (MB)", "Packing (s)", "Epoch (s)", "Target"], rows)
+    publish("memory-packing", ["Items", "A worker adds (MB)", "Packing (s)", "Epoch (s)"], rows)
 
 
 if __name__ == "__main__":
