@@ -183,9 +183,7 @@ def planted() -> None:
         owners = [found for _, found in findings_of(lambda _, make=make_learner: make(), EPOCHS) if found]
         named = any(found.endswith(owner) for found in owners)
         rows.append([name, ", ".join(f"`{found}`" for found in owners) or "nothing", "yes" if named else "no"])
-    n_named = sum(row[-1] == "yes" for row in rows)
-    total = ["All", f"{n_named} of {len(rows)}", ""]
-    publish("memory-leaks", ["Leak", "The guard names", "Right"], [*rows, total])
+    publish("memory-leaks", ["Leak", "The guard names", "Right"], rows)
 
 
 # Healthy fits

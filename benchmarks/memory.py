@@ -104,14 +104,13 @@ def rescue(name: str, make_learner: Callable, folder: str, limit_mb: int) -> Non
 
     rows = [row("stock fastai", "none", free), row("stock fastai", f"{limit_mb:,}", stock)]
     rows.append(row("`MemoryGuard`", f"{limit_mb:,}", guarded))
-    header = ["Fit", "Limit (MB)", "Outcome", "Workers at the end", "Peak (MB)", "Weights"]
-    publish(name, header, rows)
+    publish(name, ["Fit", "Limit (MB)", "Outcome", "Workers at the end", "Peak (MB)", "Weights"], rows)
 
 
 def augmentation() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rng = np.random.default_rng(0)
-        for i in range(2000):
+        for i in range(1000):
             file = Path(folder, "ab"[i % 2], f"{i}.jpg")
             file.parent.mkdir(exist_ok=True)
             Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize((320, 240)).save(file)
@@ -184,8 +183,8 @@ def tune(dataset: Timed, step: tuple, counts: Sequence[int]) -> tuple[dict, dict
 
 def speed() -> None:
     loads = {
-        "30 ms of computing": (Timed(100, compute, 0.03), (time.sleep, 0.01), (0, 1, 2, 3, 4, 8)),
-        "40 ms of waiting": (Timed(100, time.sleep, 0.04), (time.sleep, 0.01), (0, 1, 2, 3, 4, 5, 8)),
+        "30 ms of computing": (Timed(60, compute, 0.03), (time.sleep, 0.01), (0, 1, 2, 4, 8)),
+        "40 ms of waiting": (Timed(60, time.sleep, 0.04), (time.sleep, 0.01), (0, 2, 3, 4, 8)),
     }
     fixed_rows, rows = [], []
     for name, case in loads.items():
@@ -194,8 +193,7 @@ def speed() -> None:
         fewest = min(n for n, seconds in fixed.items() if seconds <= 1.1 * best)
         fixed_rows.append([name, ", ".join(f"{n}: {seconds:.2f}" for n, seconds in fixed.items()), fewest])
         for start, epochs in guarded.items():
-            seconds, _ = epochs[-1]
-            course = ", ".join(str(n) for _, n in epochs)
+            seconds, course = epochs[-1][0], ", ".join(str(n) for _, n in epochs)
             rows.append([name, start, course, f"{seconds:.2f}", f"{seconds / best - 1:+.0%}"])
     header = ["Loading a batch", "Workers: seconds an epoch", "Fewest within 10% of the best"]
     publish("memory-fixed-workers", header, fixed_rows)
@@ -224,11 +222,9 @@ def late_epochs(dataset: Timed, step: tuple, workers: int, share: float | None) 
 
 def never_slower() -> None:
     loads = {
-        "Steady: 40 ms of waiting": (Timed(100, time.sleep, 0.04), (time.sleep, 0.01), 8, None),
-        "Bursty: one batch in 15 waits 0.25 s": (Bursty(90, time.sleep, 0.25), (time.sleep, 0.02), 8, None),
-        "Model-bound: 2 ms of computing": (Timed(80, compute, 0.002), (time.sleep, 0.02), 4, None),
-        "Steady, at 92% of the limit": (Timed(60, time.sleep, 0.04), (time.sleep, 0.02), 2, 0.92),
-        "No workers, at 94% of the limit": (Timed(80, compute, 0.002), (time.sleep, 0.02), 0, 0.94),
+        "Bursty: one batch in 15 waits 0.25 s": (Bursty(60, time.sleep, 0.25), (time.sleep, 0.02), 8, None),
+        "Model-bound: 2 ms of computing": (Timed(60, compute, 0.002), (time.sleep, 0.02), 4, None),
+        "40 ms of waiting, at 92% of the limit": (Timed(60, time.sleep, 0.04), (time.sleep, 0.02), 2, 0.92),
     }
     rows = []
     for name, case in loads.items():
@@ -239,24 +235,26 @@ def never_slower() -> None:
     publish("memory-never-slower", header, rows)
 
 
-def fit_times(workers: int, n_batches: int) -> tuple[list[float], list[float]]:
-    "The seconds of stock and of guarded fits, taken in turns."
-    step, times = (compute, 0.02), {False: [], True: []}
-    timed_fit(Timed(4, compute, 0), step, workers, 1)
+def fit_times(workers: int, n_batches: int, share: float | None) -> tuple[list[float], list[float]]:
+    "The seconds of stock and of guarded fits, taken in turns. A fit's own peak is `share` of the limit, if given."
+    step, times, watcher = (compute, 0.02), {False: [], True: []}, MemoryGuard(adapt=False)
+    timed_fit(Timed(20, compute, 0), step, workers, 1, [watcher])
+    limit = share and int(watcher.history.mem.max() / share)
     for guarded in (False, True, True, False):
         start = time.perf_counter()
-        cbs = [MemoryGuard(min_workers=workers)] if guarded else []  # it must not win by dropping a worker
+        cbs = [MemoryGuard(limit, min_workers=workers)] if guarded else []  # it must not win by dropping a worker
         timed_fit(Timed(n_batches, compute, 0.002), step, workers, 1, cbs, valid_workers=workers)
         times[guarded].append(time.perf_counter() - start)
     return times[False], times[True]
 
 
-def overhead(workers: int = 2, n_batches: int = 1000) -> None:
-    stock, guarded = run_fresh(fit_times, workers, n_batches, interval=RARELY).value
-    cost = mean(guarded) / mean(stock) - 1
-    times = [", ".join(f"{seconds:.2f}" for seconds in fits) for fits in (stock, guarded)]
-    header = ["Workers", "Batches", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost"]
-    publish("memory-overhead", header, [[workers, f"{n_batches:,}", *times, f"{cost:+.1%}"]])
+def overhead() -> None:
+    rows = []
+    for name, (workers, n_batches, share) in {"Healthy": (2, 450, None), "At 94% of the limit": (0, 200, 0.94)}.items():
+        stock, guarded = run_fresh(fit_times, workers, n_batches, share, interval=RARELY).value
+        times = [", ".join(f"{seconds:.2f}" for seconds in fits) for fits in (stock, guarded)]
+        rows.append([name, workers, n_batches, *times, f"{mean(guarded) / mean(stock) - 1:+.1%}"])
+    publish("memory-overhead", ["Fit", "Workers", "Batches", "Stock fastai (s)", "`MemoryGuard` (s)", "Cost"], rows)
 
 
 # Growth from epoch to epoch
@@ -310,7 +308,7 @@ def added_by_workers() -> int:
 
 
 def walk_paths(packed: bool, workers: int = 2) -> tuple[float, float, float]:
-    items = paths(2_000_000)  # it stays alive, as it does in most scripts
+    items = paths(1_000_000)  # it stays alive, as it does in most scripts
     dl = TfmdDL(Datasets(items, [[number]]), bs=2000, shuffle=True, num_workers=workers)
     with Meter() as packing:
         if packed:
