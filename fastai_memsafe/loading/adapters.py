@@ -50,6 +50,7 @@ class Adapter:
     is_loader = False  # Whether it is a loader of fastai or PyTorch, and so has a `dataset`
     is_fastai = False  # Whether it is a loader of fastai, ours included
     iterable = False  # Whether its dataset is a stream, which each worker reads from the start
+    shares_out = False  # Whether its own code decides, in each worker, which items that worker loads
     is_ours = False  # Whether it is a `PlannedLoader`
     is_sorted = False  # Whether it sorts its texts by length, the longest first
     collator: str | None = None  # The attribute of `maker` that joins items into a batch
@@ -238,6 +239,8 @@ class FastaiAdapter(Adapter):
         self.iterable = not self.maker.indexed if isinstance(self.maker, DataLoader) else adapt(self.maker).iterable
         self.unplannable = None if self.is_ours else _why_unplannable(self.maker)
         self.fixed = _why_fixed(self.maker, self.workers, not self.unplannable)
+        if self.unplannable and isinstance(self.maker, DataLoader):
+            self.shares_out = bool(_own(self.maker, "sample", "create_batches"))
 
     def get_order(self) -> dict[str, Any]:
         dl = self.whole

@@ -72,6 +72,8 @@ class LoaderState:
         fewest = max(options.min_workers, min(1 if adapt(dl).timeout else 0, self.left))  # a time-out needs a worker
         most = max(self.requested, math.floor(cores), fewest) if self.requested or fewest else 0
         most = most if options.max_workers is None else max(options.max_workers, fewest)
+        if adapt(dl).shares_out:  # more workers would need seeds of their own, and then disagree on the order
+            fewest, most = min(fewest, self.requested), min(most, self.requested)
         self.fewest = self.left if self.fixed and fewest else fewest  # Even if memory runs short
         self.bounds = Bounds(self.left, self.left) if self.fixed else Bounds(fewest, most, may_close=True)
         if earlier:  # a cut is still judged, and one that was undone is not made again

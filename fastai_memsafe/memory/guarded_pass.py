@@ -110,5 +110,5 @@ class GuardedPass:
             restarts = chosen and self.seekable
             kind, deed = ("restart", f"restarted the {self.name} workers") if restarts else ("freed", "freed memory")
             tell(here, kind, f"{where}: {deed}: {decision.reason}.", (kind, self.name), decision.cause)
-        if chosen > workers and self.loader.is_loader:
+        if chosen > max(workers, self.state.requested) and self.loader.is_loader:
             separate_generators(self.loader)

@@ -47,7 +47,10 @@ class Call(NamedTuple):
         if self.name == "from_learner":
             return f"{start} `{_STREAMED[self.name]}(learn)` instead, which keeps no predictions."
         streamed = f"{_STREAMED.get(self.name, 'learn.get_preds_streamed')}(reducer=ToDisk('preds'))"
-        return f"{start} `{streamed}` instead, with the same `dl=` or `ds_idx=`. It writes the rows to disk."
+        return (
+            f"{start} `{streamed}` instead, with the same `dl=` or `ds_idx=`. It writes the rows to that folder, so "
+            "give each call or fold a folder of its own."
+        )
 
 
 def users_call(name: str) -> Call:

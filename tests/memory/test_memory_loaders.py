@@ -158,6 +158,16 @@ def test_no_workers_are_added_where_fastai_runs_none(monkeypatch):
     assert "no workers on this system" in adapt(dl).fixed
 
 
+def test_workers_that_shuffle_for_themselves_still_agree_on_the_order(tmp_path):
+    class OwnShuffle(TfmdDL):
+        def sample(self):
+            return iter(self.rng.sample(range(self.n), self.n)[self.offs :: self.num_workers])
+
+    learn = make_learner(tmp_path, workers=2, cbs=[MemoryGuard(min_workers=3)], dl_type=OwnShuffle)
+    learn.fit(1)
+    assert sorted(sum(learn.seen.batches, [])) == list(range(48))
+
+
 def test_a_loader_with_its_own_sample_gets_no_second_worker(tmp_path):
     class Unsharded(TfmdDL):
         def sample(self):

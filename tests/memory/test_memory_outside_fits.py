@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
-from fastai.data.core import TfmdDL
+from fastai.data.core import Datasets, TfmdDL
 from memory_learners import Numbers, WorkerBallast, ballast, limit_with_room, make_learner, report_of
 
 from fastai_memsafe.all import MemoryBudgetError, MemoryGuard, ToDisk
@@ -26,12 +27,12 @@ RELEASED_LOG = Path(__file__).parents[1] / "fixtures" / "guard_log_v1.csv"
 
 
 class Leak(Callback):
-    def __init__(self, mb):
-        self.mb, self.kept = mb, []
+    def __init__(self, mb, seconds=0.03):
+        self.mb, self.seconds, self.kept = mb, seconds, []
 
     def after_pred(self):
         self.kept.append(ballast(self.mb))
-        time.sleep(0.03)
+        time.sleep(self.seconds)
 
 
 def predictor(path, *cbs, hook=None, workers=0, n=80):
@@ -56,6 +57,21 @@ def test_get_preds_is_warned_after_one_batch_that_its_result_will_not_fit(tmp_pa
     assert learn.iter == 0
 
 
+@pytest.mark.parametrize("method", ["get_preds", "tta"])
+def test_the_call_that_the_warning_gives_works_in_a_script_with_folds(tmp_path, monkeypatch, method):
+    monkeypatch.chdir(tmp_path)
+    expected, results = [], []
+    for fold in range(2):
+        rows = Datasets(range(16 + fold), [[lambda i: torch.tensor([float(i)])]] * 2)
+        learn = make_learner(tmp_path, valid=TfmdDL(rows, bs=4, num_workers=0), cbs=[MemoryGuard("10MB"), Leak(0)])
+        with pytest.warns(UserWarning, match=f"in `{method}` at .* each call or fold a folder") as said:
+            expected.append(getattr(learn, method)())
+        call = re.search(r"call `(.*?)`", str(said.pop(UserWarning).message))[1].replace("'preds'", f"'preds{fold}'")
+        results.append(eval(call, {"learn": learn.remove_cb(MemoryGuard), "ToDisk": ToDisk}))
+    for (preds, targs), result in zip(expected, results, strict=True):
+        assert np.allclose(result.preds, preds) and np.array_equal(result.targs, targs)
+
+
 @pytest.mark.linux
 def test_a_streamed_pass_sheds_workers_and_keeps_its_rows(tmp_path):
     learn = predictor(tmp_path, MemoryGuard(limit_with_room(300)), hook=WorkerBallast(100), workers=8)
@@ -69,11 +85,10 @@ def test_the_runners_limit_stops_a_streamed_pass_which_then_carries_on(tmp_path)
     guard.default_to(limit_with_room(50), tmp_path / "memory.csv")
     with pytest.raises(MemoryBudgetError, match=r"(?s)`learn.leak.kept`.*resume=True"):
         predictor(tmp_path, guard, Leak(8), n=400).get_preds_streamed(reducer=ToDisk(tmp_path / "out"))
-    read = []
-    result = predictor(tmp_path, hook=read.append, n=400).get_preds_streamed(
-        reducer=ToDisk(tmp_path / "out", resume=True)
-    )
-    assert np.array_equal(result.preds, predictor(tmp_path, n=400).get_preds()[0]) and 20 not in read
+    counter = Leak(0, seconds=0)
+    result = predictor(tmp_path, counter, n=400).get_preds_streamed(reducer=ToDisk(tmp_path / "out", resume=True))
+    assert np.array_equal(result.preds, predictor(tmp_path, n=400).get_preds()[0])
+    assert len(counter.kept) < 100  # batches, of which a few saved ones are predicted again to compare them
     assert "learn.leak.kept" in diagnose(tmp_path)
 
 

@@ -90,9 +90,12 @@ def few_files():
     restore()
 
 
-def padded(item):
+class WideTargets(Numbers):
     "Only a target this large comes from its worker in shared memory."
-    return item[0], item[1].repeat(SMALL_TENSOR)
+
+    def __getitem__(self, i):
+        x, y = super().__getitem__(i)
+        return x, y.repeat(SMALL_TENSOR)
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
@@ -100,7 +103,7 @@ def test_a_metric_that_keeps_descriptors_is_named_and_the_fit_finishes(tmp_path,
     def spread(preds, targs):
         return targs.std()
 
-    valid, allowed = TfmdDL(Numbers(200), bs=1, num_workers=1, after_item=padded), few_files.getrlimit(few_files.RLIMIT_NOFILE)
+    valid, allowed = TfmdDL(WideTargets(200), bs=1, num_workers=1), few_files.getrlimit(few_files.RLIMIT_NOFILE)
     learn = make_learner(tmp_path, valid=valid, cbs=[MemoryGuard()], metrics=AccumMetric(spread, flatten=False))
     learn.fit(1)
     assert "`learn.metrics[0].targs`, a list in the metric `spread`, kept" in report_of(learn)

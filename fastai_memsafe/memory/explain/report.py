@@ -73,7 +73,7 @@ def _large_workers(history: History, passes: Sequence[Pass]) -> Finding | None:
     remedy = "Lower the batch size, shrink large items beforehand, and bound any cache in the dataset."
     if passes[-1].spawned:
         problem += " They are not forked, so each imports torch anew and gets its own copy of the dataset."
-        remedy = "Use fewer workers or, on Linux, call `multiprocessing.set_start_method('fork')`."
+        remedy = "Use fewer workers or, on Linux, call `multiprocessing.set_start_method('fork', force=True)`."
     return Finding("workers", own, "", problem, remedy)
 
 
