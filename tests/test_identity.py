@@ -1,6 +1,7 @@
 """What the evidence must notice, and what it must not mind."""
 
 import os
+import random
 import shutil
 import threading
 import time
@@ -17,6 +18,7 @@ from torch import nn
 from fastai_memsafe.all import ToDisk
 from fastai_memsafe.identity.evidence import Identity, Replayed
 from fastai_memsafe.identity.hashing import digest
+from fastai_memsafe.identity.seeds import seed_of
 from fastai_memsafe.identity.stamps import FileSet
 from fastai_memsafe.identity.weights import Weights
 from fastai_memsafe.loading.adapters import adapt
@@ -69,6 +71,17 @@ def test_settings_count_and_use_does_not(make):
     used = make(1.0)
     used(fa.TensorImage(torch.rand(2, 3, 8, 8)))
     assert digest(used) == digest(make(1.0)) != digest(make(2.0))
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.RandomState, np.random.default_rng])
+@pytest.mark.parametrize("n_draws", [0, 1, 312, 313, 20_000])
+def test_a_generator_counts_by_its_seed_however_much_it_has_drawn(kind, n_draws):
+    seeds = [0, 42, 2**32 - 1, None]
+    generators = list(map(kind, seeds))
+    for generator in generators * n_draws:
+        generator.random()
+    assert list(map(seed_of, generators)) == seeds
+    assert digest(generators[1]) == digest(kind(42)) != digest(generators[0])
 
 
 def test_a_metric_is_the_same_after_it_has_counted():

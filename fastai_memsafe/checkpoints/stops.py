@@ -18,9 +18,10 @@ from fastai.learner import Learner
 from ..base.internals import Body, Stage
 from ..base.learners import attributes_restored
 from .finding.coming_fit import parts_of_ranks
-from .finding.fit_identity import BATCH_SIZE, EARLIER_FITS, SEED, Description
+from .finding.fit_identity import BATCH_SIZE, EARLIER_FITS, Description
 from .finding.loaded_data import SETS
 from .finding.process_history import loop_counters, process_history
+from .finding.seeding import SEED
 from .fit_folder import FitFolder, Record, State
 from .items import ItemList
 from .saver import CannotSave, Saver

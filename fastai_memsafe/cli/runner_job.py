@@ -112,7 +112,7 @@ class _Callbacks:
 
     def checkpoints(self, cbs: list["Callback"]) -> list["Callback"]:
         from fastai_memsafe.checkpoints.callback import Checkpoints
-        from fastai_memsafe.checkpoints.finding.fit_identity import NOT_CHOSEN_SEEDS
+        from fastai_memsafe.checkpoints.finding.seeding import NOT_CHOSEN_SEEDS
         from fastai_memsafe.checkpoints.saver import ON_PROGRESS
 
         attempt = self.attempt

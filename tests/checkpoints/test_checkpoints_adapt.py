@@ -10,7 +10,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from checkpoint_jobs import At, Checkpoints, ctrl_c, fa, forked, interrupted, names, new_process, outcome, send, tab, toy
+from checkpoint_jobs import (
+    At,
+    Checkpoints,
+    ctrl_c,
+    fa,
+    forked,
+    interrupted,
+    names,
+    new_process,
+    outcome,
+    send,
+    tab,
+    toy,
+)
 from fastai.distributed import DistributedDL
 from torch import nn
 
@@ -99,7 +112,9 @@ def images(root, *cbs, valid=None, is_new=True):
     fa.set_seed(0)
     files = sorted(root.glob("data/*/*.txt"))
     load, label = [lambda file: torch.tensor([float(file.read_text())])], [lambda file: torch.ones(1)]
-    splitter = fa.FuncSplitter(lambda file: int(file.read_text()) in valid) if valid else fa.RandomSplitter(0.25, seed=1)
+    splitter = (
+        fa.FuncSplitter(lambda file: int(file.read_text()) in valid) if valid else fa.RandomSplitter(0.25, seed=1)
+    )
     dsets = fa.Datasets(files, [load, label], splits=splitter(files))
     dls = dsets.dataloaders(bs=4, drop_last=False, num_workers=0, device="cpu")
     return fa.Learner(dls, nn.Linear(1, 1), fa.MSELossFlat(), path=root, cbs=[Notes(), *cbs])
@@ -144,7 +159,9 @@ def test_a_table_that_lost_a_row_is_matched_by_its_index(tmp_path, capsys):
         splits = fa.MaskSplitter(frame.index >= 40)(frame)
         table = tab.TabularPandas(frame, [tab.Normalize], cont_names=["a"], y_names="y", splits=splits)
         notes = fa.Callback(after_backward=lambda cb: print("trained", *cb.y.flatten().tolist()))
-        learn = tab.tabular_learner(table.dataloaders(bs=5, drop_last=False, dl_type=tab.TabDataLoader), [2], path=tmp_path, cbs=[notes, *cbs])
+        learn = tab.tabular_learner(
+            table.dataloaders(bs=5, drop_last=False, dl_type=tab.TabDataLoader), [2], path=tmp_path, cbs=[notes, *cbs]
+        )
         with learn.no_bar():
             learn.fit(1)
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from checkpoint_jobs import At, Checkpoints, ctrl_c, fa, interrupted, names, new_process, outcome, toy
+from checkpoint_jobs import UNSEEDED, At, Checkpoints, ctrl_c, fa, interrupted, names, new_process, outcome, toy
 
 from fastai_memsafe.all import MemoryGuard, pack_items
 from fastai_memsafe.base.followed_fits import FollowsFits, leave_checkpoint
@@ -69,12 +69,12 @@ def test_the_table_shows_the_earlier_epochs(tmp_path):
     assert tables[2] == tables[0] and len(tables[0]) == 3
 
 
-def test_lr_find_may_be_left_out_of_the_second_run(tmp_path):
-    learn = toy(tmp_path, Checkpoints(), ctrl_c(9))
+def test_lr_find_may_be_left_out_of_an_unseeded_script(tmp_path):
+    learn = toy(tmp_path, Checkpoints(), ctrl_c(9), seed=UNSEEDED)
     learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
     interrupted(learn.fit, 1)
     new_process()
-    toy(tmp_path, Checkpoints(), at := At()).fit(1)
+    toy(tmp_path, Checkpoints(), at := At(), seed=UNSEEDED + 1).fit(1)
     assert at.counts[True] == 3
 
 

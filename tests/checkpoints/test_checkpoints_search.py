@@ -36,7 +36,7 @@ from checkpoint_jobs import (
 from torch import nn
 
 from fastai_memsafe.all import LazyTextDataLoaders, MemoryGuard, TokenStore
-from fastai_memsafe.checkpoints.finding import coming_fit, fit_identity
+from fastai_memsafe.checkpoints.finding import coming_fit, seeding
 from fastai_memsafe.checkpoints.finding.observers import is_observer
 
 
@@ -226,6 +226,65 @@ def test_the_files_and_the_environment_that_a_callback_reads_count(tmp_path, mon
     assert counts == [6, 0, 6, 6]
 
 
+def seeds_python():
+    random.seed(1)
+
+
+def seeds_numpy():
+    np.random.seed(1)
+
+
+@pytest.mark.parametrize("edit", [seeds_python, seeds_numpy, random.random, np.random.rand, lambda: torch.rand(1)])
+def test_each_generators_seed_and_the_draws_before_a_fit_count(tmp_path, capsys, edit):
+    def jitter(self):
+        self.learn.xb = (self.x + random.random() + np.random.rand(),)
+
+    def script(folder, before_fit):
+        new_process()
+        learn = toy(tmp_path / folder, Checkpoints(), at := At(), fa.Callback(before_batch=jitter))
+        before_fit()
+        learn.fit(1)
+        return outcome(learn)["weights"], at.counts[True]
+
+    first, fresh = script("run", fa.noop), script("fresh", edit)
+    assert first != fresh and script("run", edit) == fresh and script("run", edit) == (fresh[0], 0)
+    assert (
+        "the seeding of" if edit in (seeds_python, seeds_numpy) else "the random numbers"
+    ) in capsys.readouterr().out
+
+
+def test_with_only_a_splitters_seed_draws_do_not_count_and_members_stay_apart(tmp_path):
+    def script(members, n_draws):
+        new_process()
+        found = {}
+        for member in members:
+            learn = toy(tmp_path, Checkpoints(), at := At())
+            random.seed(UNSEEDED + member)
+            learn.dls.train.rng.seed(UNSEEDED + member)
+            torch.rand(n_draws)
+            learn.fit(1)
+            found[member] = str(outcome(learn)["weights"]), at.counts[True]
+        return found
+
+    first, second = script([0], 1), script([1], 1)
+    assert first[0][0] != second[1][0] and script([0], 2) == {0: (first[0][0], 0)}
+
+
+def test_the_seed_of_a_lazy_loader_counts(tmp_path):
+    store = TokenStore.from_ids([[2 + i % 5] * 9 for i in range(10)], tmp_path / "store", list("abcdefg"), key="1")
+    counts = []
+    for seed in (1, 1, 2):
+        new_process()
+        fa.set_seed(0)
+        dls = LazyTextDataLoaders.from_store(store, seed=1, bs=2, seq_len=8, num_workers=0)
+        dls.train.seed = seed
+        fa.Learner(dls, nn.Embedding(7, 7), fa.CrossEntropyLossFlat(), path=tmp_path).fit(
+            1, cbs=[Checkpoints(), at := At()]
+        )
+        counts.append(at.counts[True] > 0)
+    assert counts == [True, False, True]
+
+
 def scaled(args, gradient):
     return args.scale * gradient
 
@@ -262,7 +321,7 @@ def test_under_the_runners_seed_a_member_after_those_passed_over_is_no_twin(tmp_
             return member, outcome(learn)["weights"]
 
     monkeypatch.setattr(coming_fit, "NOT_CHOSEN_SEEDS", {7})
-    monkeypatch.setattr(fit_identity, "NOT_CHOSEN_SEEDS", {7})
+    monkeypatch.setattr(seeding, "NOT_CHOSEN_SEEDS", {7})
     assert script([0])[1] != script([1])[1] == script([1])[1]
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from fastai_memsafe.checkpoints import saver
 from fastai_memsafe.checkpoints.callback import Checkpoints
-from fastai_memsafe.checkpoints.finding import fit_identity
+from fastai_memsafe.checkpoints.finding import seeding
 from fastai_memsafe.cli import runner, runner_job
 from fastai_memsafe.cli.report_command import diagnose
 
@@ -194,7 +194,7 @@ def test_a_killed_search_goes_on_and_other_arguments_train_only_what_differs(tmp
 
 
 def test_adapt_reaches_the_scripts_own_checkpoints_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(fit_identity, "NOT_CHOSEN_SEEDS", set())
+    monkeypatch.setattr(seeding, "NOT_CHOSEN_SEEDS", set())
     monkeypatch.setattr(saver, "ON_PROGRESS", [])
     parser = argparse.ArgumentParser()
     runner.add_commands(parser.add_subparsers())

@@ -19,17 +19,15 @@ from ...base.generators import get_generators
 from ...base.ranks import RankGroup
 from fastai_memsafe.checkpoints.finding.fit_identity import (
     BATCH_SIZE,
-    NOT_CHOSEN_SEEDS,
     OPTIMIZER_STATE,
-    SEED,
     WEIGHTS,
     BatchSize,
     Description,
-    chosen_seed,
 )
 from .loaded_data import SETS
 from .observers import is_fastais
 from .process_history import Interruption, Use, loop_counters, process_history
+from .seeding import DRAWS, NOT_CHOSEN_SEEDS, SEED, Seeding, chosen_seed
 from ..fit_folder import Record
 from ..state.saved_files import READ_FILES, ReadFiles
 from ...identity.bytecode import vars_of
@@ -76,7 +74,9 @@ class ComingFit:
         self.is_finder = hasattr(self.learn, "lr_finder")
         past = [self.history.callbacks.get(cb) for cb in _remembering_callbacks(description)]
         self.weights = description.starting_weights(self.history.origins)
+        self.seeding = Seeding(description.loaders[0])
         beginning = {_CALLBACKS_PAST: Described(digest=digest(list(filter(None, past)))), WEIGHTS: self.weights}
+        beginning |= self.seeding.parts()
         self.identity = Identity({**parts, **beginning, READ_FILES: ReadFiles({}), **description.replayed()})
         self.older_parts: dict[str, str] = {}  # Those by which the guard and format 1 know a fit
         self.counters = loop_counters()
@@ -90,7 +90,7 @@ class ComingFit:
     def same(self, records: list[Record]) -> list[Record]:
         "The records that this fit may be, the likeliest first."
         usable = [record for record in records if self.history.may_use(record.id, self.generators)]
-        if chosen_seed() is None:  # another round of a loop is another draw
+        if not self.seeding.fixes_the_fit:  # another round of a loop is another draw
             usable = [one for one in usable if one.progress != "all" or not self.is_another_round(one)]
         quick = Identity({name: part for name, part in self.evidence.parts.items() if isinstance(part, Described)})
         same = [one for one in usable if not quick.differences(one.identity) and self.is_same(one)]
@@ -101,6 +101,7 @@ class ComingFit:
         identity = self.evidence
         if self.history.has_run(record.run):
             identity.parts[WEIGHTS] = replace(self.weights, seeded=False)
+            del identity.parts[DRAWS]
         return not identity.differences(record.identity)
 
     def is_another_round(self, record: Record) -> bool:
@@ -121,7 +122,7 @@ def interrupted_fits(fit: ComingFit, stop: Interruption, records: list[Record]) 
 
     def is_same(record: Record) -> bool:
         changes = [{one.part for one in Identity(now | more).differences(record.identity)} for more in ({}, as_begun)]
-        return changes[0] & changes[1] <= {WEIGHTS, _CALLBACKS_PAST}
+        return changes[0] & changes[1] <= {WEIGHTS, DRAWS, _CALLBACKS_PAST}
 
     is_same_cell = stop.run.cell and stop.run.cell == fit.history.run().cell  # which begins with its first fit
     return list(filter(is_same, filter(None, map(by_id.get, stop.fits if is_same_cell else reversed(stop.fits)))))

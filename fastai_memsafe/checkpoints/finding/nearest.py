@@ -11,13 +11,13 @@ from contextlib import ExitStack
 from .coming_fit import ComingFit
 from fastai_memsafe.checkpoints.finding.fit_identity import (
     EARLIER_FITS,
-    NOT_CHOSEN_SEEDS,
     ROWS,
     VOCAB,
     WEIGHTS,
     bare_model,
 )
 from .loaded_data import FILES, SETS, Split
+from .seeding import DRAWS, NOT_CHOSEN_SEEDS
 from ..fit_folder import FitFolder, Record
 from ...identity.evidence import Difference
 
@@ -27,9 +27,10 @@ def how_to_adapt() -> str:
 
 
 def in_words(changes: list[Difference], most: int = 3) -> str:
-    "The causes come first. Replayed evidence follows from the described, so it is named only if nothing else differs."
+    "The draws and the replayed evidence follow from the other parts, so they are named only if nothing else differs."
     parts = {one.part for one in changes}
     causes = [one for one in changes if " of rank " not in one.part or one.part.split(" of rank ")[0] not in parts]
+    causes = [one for one in causes if one.part != DRAWS] or causes
     causes = [one for one in causes if "a sample was run again" not in one.change] or causes
     causes.sort(key=lambda one: one.part != ROWS)  # which changes the items, too
     return "; ".join(map(str, causes[:most])) + (f"; and {len(causes) - most} more" if len(causes) > most else "")
@@ -93,7 +94,7 @@ def fit_to_adapt(fit: ComingFit, folder: FitFolder, records: list[Record]) -> Re
 
 # %% ../../../nbs/api/checkpoints/finding/nearest.ipynb #e2c404e5
 _OF_THE_SPLIT = {*SETS, *FILES, VOCAB, "the dataset's code", "the set of transforms", "the batching", "the model"}
-_OF_THE_SPLIT |= {WEIGHTS, "the loading of the items", "the model or the loss"}  # Statistics follow from it, too
+_OF_THE_SPLIT |= {WEIGHTS, DRAWS, "the loading of the items", "the model or the loss"}  # Statistics follow from it, too
 _MOST_COMPARED = 20
 
 

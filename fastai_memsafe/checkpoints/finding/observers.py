@@ -22,7 +22,8 @@ from fasttransform import Transform
 
 from ...base.learners import NotExported
 from ...identity.bytecode import closure_of, is_installed, nested, values_read
-from ...identity.hashing import GENERATORS, Hasher
+from ...identity.hashing import Hasher
+from ...identity.seeds import GENERATORS
 from ...identity.settings import assigned_attributes, fleeting_attributes, syntax_of, working_methods
 
 # %% ../../../nbs/api/checkpoints/finding/observers.ipynb #d6e9544a

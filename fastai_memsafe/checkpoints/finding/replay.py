@@ -27,7 +27,8 @@ from ...base.nests import leaves, map_leaves
 from .loaded_data import LoadedSet, batch_size_of
 from ...identity.bytecode import vars_of
 from ...identity.evidence import HALF_ROUNDING, ROUNDING, Replayed
-from ...identity.hashing import GENERATORS, digest
+from ...identity.hashing import digest
+from ...identity.seeds import GENERATORS
 
 # %% ../../../nbs/api/checkpoints/finding/replay.ipynb #2a9ab11c
 @contextmanager

@@ -18,6 +18,7 @@ from fastai_memsafe.checkpoints.finding.coming_fit import (
 )
 from .fit_identity import EARLIER_FITS, WEIGHTS
 from .nearest import fit_to_adapt, latest_unfinished, passing_over, why_new
+from .seeding import DRAWS
 from ..fit_folder import FitFolder, Record
 from ..state.saved_files import READ_FILES
 from ...identity.evidence import Identity
@@ -37,7 +38,7 @@ class Found(NamedTuple):
 def _adopted(fit: ComingFit, folder: FitFolder, record: Record) -> Found:
     "From now on the fit is known by this run's evidence, which has the files' present dates."
     news = record.lacks and f"{folder.path} {record.lacks}"
-    kept = {name: part for name, part in record.identity.parts.items() if name in (WEIGHTS, READ_FILES)}
+    kept = {name: part for name, part in record.identity.parts.items() if name in (WEIGHTS, DRAWS, READ_FILES)}
     record.identity, record.lacks = Identity(fit.identity.parts | kept), ""
     has_checkpoint = folder.check(record)
     if record.progress == "all" and not has_checkpoint:
@@ -102,8 +103,8 @@ class Search:
         if old is None or not self.folder.check(old):
             return None
         parts = dict(self.fit.identity.parts)
-        if interruption_of(self.fit) and WEIGHTS in old.identity.parts:  # the script itself still starts from those
-            parts[WEIGHTS] = old.identity.parts[WEIGHTS]
+        if interruption_of(self.fit):  # the script itself still starts as the old fit did
+            parts |= {name: part for name, part in old.identity.parts.items() if name in (WEIGHTS, DRAWS)}
         self._take(record := self.folder.add(Identity(parts), is_finder=False))
         return Found(record, True, to_adapt=old)
 

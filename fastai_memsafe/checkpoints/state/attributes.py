@@ -30,7 +30,8 @@ from ..finding.observers import is_fastais, own_methods
 from .plain import Decoder, Encoder
 from .variables import Variables
 from ...identity.bytecode import is_installed, vars_of
-from ...identity.hashing import GENERATORS, Hasher, digest
+from ...identity.hashing import Hasher, digest
+from ...identity.seeds import GENERATORS
 from ...identity.settings import assigned_attributes, fleeting_attributes
 from ...loading.adapters import adapt
 

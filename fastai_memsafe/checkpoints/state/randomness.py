@@ -23,16 +23,15 @@ from fastai_memsafe.base.generators import (
     set_state,
 )
 from ...base.ranks import Share
-from ...identity.hashing import GENERATORS, seed_of
+from ...identity.seeds import GENERATORS, GLOBAL_GENERATORS, seed_of
 from ...loading.plan import Assignment, Batch, Plan
 
 # %% ../../../nbs/api/checkpoints/state/randomness.ipynb #b4ebe2ef
 def _own(objects: Iterable) -> list:
-    shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
     found = {
         id(one): one for one in objects if isinstance(one, GENERATORS) and not isinstance(one, random.SystemRandom)
     }
-    return [one for one in found.values() if not any(one is other for other in shared)]
+    return [one for one in found.values() if one not in GLOBAL_GENERATORS.values()]
 
 
 class Generators:
