@@ -142,7 +142,7 @@ class RecordFolder:
 # %% ../../nbs/api/checkpoints/fit_folder.ipynb #f060e66c
 _TAKEOVER_SECONDS = 10  # For the last processes of a killed job to end
 
-
+# %% ../../nbs/api/checkpoints/fit_folder.ipynb #5827570a
 class FitFolder(RecordFolder):
     "The fits in the folder `path`."
 

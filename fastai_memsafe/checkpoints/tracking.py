@@ -86,7 +86,7 @@ def _first_place(saver: Saver, dl: Any, number: int, training: bool) -> Place:
     place.bs, place.seen = batch_size_of(dl) * saver.ranks.share.world, no_bits() if training else None
     return place
 
-
+# %% ../../nbs/api/checkpoints/tracking.ipynb #6317b7db
 class _Passes(_Stages):
     "`place` is where the fit last stood between two batches, and `at_rest` says that it still does."
 

@@ -80,7 +80,7 @@ class Encoder:
             return ("entries", kind, [[self.encode(key), self.encode(part)] for key, part in value.items()])
         return {key: self.encode(part) for key, part in value.items()}
 
-
+# %% ../../../nbs/api/checkpoints/state/plain.ipynb #2b94e0ce
 def _packed(values: list) -> tuple | None:
     "A list of numbers of one type as one array. The recorder adds one to each of its lists for every batch."
     if len(kinds := set(map(type, values))) != 1:
