@@ -119,52 +119,15 @@ def warning_blocked() -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
+# %% ../../nbs/api/base/workers.ipynb #ff7f0f6f
+class _ChildProcess:
+    "A `process` that has been started, and that writes its stack into `folder` on SIGUSR2."
 
-class Worker:
-    "A process that answers each task that it is sent with `function(task)`."
-
-    def __init__(self, function: Callable, context: BaseContext | None = None) -> None:
-        start: Any = context or multiprocessing
-        folder = get_temp_dir()  # made here, so that this process removes what killed workers leave in it
-        self.pipe, far_end = start.Pipe()
-        register_after_fork(self.pipe, type(self.pipe).close)  # a copy in a later child would keep the pipe open
-        self.process = start.Process(target=_serve, args=(far_end, function, folder), daemon=True)
-        with warning_blocked():
-            self.process.start()
-        far_end.close()
-        self.pid: int = self.process.pid
+    def __init__(self, process: Any, folder: str) -> None:
+        self.process = process
+        self.pid: int = process.pid
         self._handle = psutil.Process(self.pid)  # which never signals another process that has taken over the id
         self._stack_file = Path(folder, f"stack-{self.pid}")
-
-    def send(self, task: object = None) -> None:
-        with suppress(ConnectionError):  # `receive` reports a death
-            self.pipe.send(task)
-
-    def wait(self, seconds: float) -> bool:
-        "Whether an answer, or the worker's end, came within `seconds`."
-        try:
-            return self.pipe.poll(seconds) or not self.process.is_alive()
-        except BrokenPipeError:  # how Windows reports the end
-            return True
-
-    def receive(self) -> Any:
-        "The next answer. An error in the worker is raised here."
-        while not self.wait(1):
-            pass
-        try:
-            if not self.pipe.poll():  # it has ended, but a process that it started still holds the pipe
-                raise EOFError
-            answer = self.pipe.recv()
-        except (EOFError, OSError) as error:  # tensors are fetched from the worker, which may just have died
-            self.process.join(5)
-            if self.process.is_alive():
-                raise
-            raise _loss(self.process.exitcode or 0) from error
-        if not isinstance(answer, _Failure):
-            return answer
-        if isinstance(answer.error, RuntimeError) and any(words in str(answer.error) for words in _SHM_ERRORS):
-            raise WorkerLost("a worker found /dev/shm full", "shm")
-        raise answer.error from RuntimeError(f"in a worker process\n{answer.stack}")
 
     def stack(self) -> str:
         "Where the worker is now, even if it hangs in C code. Windows cannot tell."
@@ -197,6 +160,51 @@ class Worker:
     def kill(self) -> None:
         "End the process now. Any thread may call this."
         self.process.kill()
+
+# %% ../../nbs/api/base/workers.ipynb #52f5dd50
+class Worker(_ChildProcess):
+    "A process that answers each task that it is sent with `function(task)`."
+
+    def __init__(self, function: Callable, context: BaseContext | None = None) -> None:
+        start: Any = context or multiprocessing
+        folder = get_temp_dir()  # made here, so that this process removes what killed workers leave in it
+        self.pipe, far_end = start.Pipe()
+        register_after_fork(self.pipe, type(self.pipe).close)  # a copy in a later child would keep the pipe open
+        process = start.Process(target=_serve, args=(far_end, function, folder), daemon=True)
+        with warning_blocked():
+            process.start()
+        far_end.close()
+        super().__init__(process, folder)
+
+    def send(self, task: object = None) -> None:
+        with suppress(ConnectionError):  # `receive` reports a death
+            self.pipe.send(task)
+
+    def wait(self, seconds: float) -> bool:
+        "Whether an answer, or the worker's end, came within `seconds`."
+        try:
+            return self.pipe.poll(seconds) or not self.process.is_alive()
+        except BrokenPipeError:  # how Windows reports the end
+            return True
+
+    def receive(self) -> Any:
+        "The next answer. An error in the worker is raised here."
+        while not self.wait(1):
+            pass
+        try:
+            if not self.pipe.poll():  # it has ended, but a process that it started still holds the pipe
+                raise EOFError
+            answer = self.pipe.recv()
+        except (EOFError, OSError) as error:  # tensors are fetched from the worker, which may just have died
+            self.process.join(5)
+            if self.process.is_alive():
+                raise
+            raise _loss(self.process.exitcode or 0) from error
+        if not isinstance(answer, _Failure):
+            return answer
+        if isinstance(answer.error, RuntimeError) and any(words in str(answer.error) for words in _SHM_ERRORS):
+            raise WorkerLost("a worker found /dev/shm full", "shm")
+        raise answer.error from RuntimeError(f"in a worker process\n{answer.stack}")
 
 # %% ../../nbs/api/base/workers.ipynb #f84b3936
 def end_workers(workers: Sequence[Worker], grace: float = 5) -> None:

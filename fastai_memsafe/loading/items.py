@@ -105,10 +105,15 @@ class Items(_Columns):
 
     def names(self, positions: np.ndarray) -> list:
         "The `name` of each of these items, or its position if it has none."
-        is_frame = isinstance(self._listed, pd.DataFrame | pd.Series)
-        if is_frame and not self.have_files and self._given_name(0) is None:
-            return self._listed.index.take(positions).to_numpy(object).tolist()  # all at once: there may be millions
+        if self.index is not None:
+            return self.index.take(positions).to_numpy(object).tolist()  # all at once: there may be millions
         return [position if (name := self.name(position)) is None else name for position in positions.tolist()]
+
+    @cached_property
+    def index(self) -> pd.Index | None:
+        "The frame's index, if that is what names the items."
+        is_frame = isinstance(self._listed, pd.DataFrame | pd.Series)
+        return self._listed.index if is_frame and not self.have_files and self._given_name(0) is None else None
 
     @cached_property
     def have_files(self) -> bool:

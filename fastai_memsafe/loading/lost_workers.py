@@ -33,6 +33,13 @@ _BUSY = 0.02  # The share of a core from which a worker counts as computing
 _longest_waits: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # By loader, so that each epoch knows its pace
 
 
+def _patience(stall_after: float, longest_wait: float, again: bool, computing: bool) -> float:
+    "The seconds for which a worker may stay on one item. With `again`, a worker was lost on this batch before."
+    if again and computing:
+        return math.inf
+    return max(stall_after * (10 if again or computing else 1), 10 * longest_wait)
+
+# %% ../../nbs/api/loading/lost_workers.ipynb #c3f653c6
 class WorkerWatch:
     "Watches the workers of one epoch of `plan`."
 
@@ -95,14 +102,10 @@ class WorkerWatch:
                 continue
             stuck += interval  # not by the clock, which also runs while the whole job is suspended
             computing = worker.cpu_seconds() - cpu_before > _BUSY * stuck
-            if not self.timeout and stuck > self._patience(now[0] in self._fatal, computing):
+            patience = _patience(self.stall_after, self._longest_wait, now[0] in self._fatal, computing)
+            if not self.timeout and stuck > patience:
                 raise WorkerLost(f"a worker hung for {stuck:.0f} s", "hung")
         if (waited := time.monotonic() - began) > self._longest_wait:
             self._longest_wait = waited
             with suppress(TypeError):
                 _longest_waits[self.plan.dl] = waited
-
-    def _patience(self, again: bool, computing: bool) -> float:
-        if again and computing:
-            return math.inf
-        return max(self.stall_after * (10 if again or computing else 1), 10 * self._longest_wait)

@@ -105,6 +105,10 @@ class Plan(ABC):
         "This rank's part of the epoch."
         return PickedPlan(self, share.deal(range(self.n_batches or 0)), share)
 
+    def unshared(self) -> "Plan":
+        "The plan from which `for_rank` picked this one's batches, or else this one."
+        return self
+
 # %% ../../nbs/api/loading/plan.ipynb #7ea922e5
 def with_rest(batches: Iterator[Batch], todo: Assignment) -> Iterator[tuple[Batch, Assignment]]:
     "Each of the `batches` of `todo`, with what is left after it."
@@ -138,6 +142,9 @@ class PickedPlan(Plan):
 
     def can_load(self, position: int) -> bool:
         return self.whole.can_load(position)
+
+    def unshared(self) -> Plan:
+        return self if self.share == WHOLE else self.whole
 
 # %% ../../nbs/api/loading/plan.ipynb #5eb2466c
 class PlannedLoader:

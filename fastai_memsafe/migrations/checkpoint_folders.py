@@ -76,7 +76,7 @@ def _method(learn: Learner) -> str:
     parts += [f"GradientAccumulation({cb.n_acc})" for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
     return ", ".join(parts)
 
-
+# %% ../../nbs/api/migrations/checkpoint_folders.ipynb #e311c993
 def _batches(dl: Any) -> str:
     "A fastai loader passes unknown attributes on to its dataset, so only the loader's own are read."
     own = getattr(dl, "__dict__", {})
@@ -209,7 +209,7 @@ def upgrade_folder(folder: FitFolder) -> None:
             file.rename(folder.path / record.file)
     folder.write_manifest()
 
-
+# %% ../../nbs/api/migrations/checkpoint_folders.ipynb #df205110
 def upgraded_state(state: State, learn: Learner) -> State:
     "A checkpoint of any format, in the present one."
     if "fit" in state:

@@ -32,7 +32,7 @@ from ..preds.outputs.own_files import OwnFile
 from ..preds.outputs.published import ERRORS, replace_ledger
 from ..preds.outputs.row_files import RowFiles
 from ..preds.outputs.rows import NAMES, Rows, names_as_rows
-from ..preds.outputs.scratch import Record, Spool
+from ..preds.outputs.scratch import Spool, SpoolRecord
 from ..preds.outputs.table_order import unpack
 
 # %% ../../nbs/api/migrations/predictions.ipynb #df30d1ba
@@ -84,7 +84,7 @@ def _finished_items(job: Any, counts: list[int]) -> np.ndarray:
     return finished
 
 
-def _records(*journals: Path) -> Iterator[Record]:
+def _records(*journals: Path) -> Iterator[SpoolRecord]:
     for path in journals:
         with closing(Spool(path.open("rb"))) as spool:
             yield from iter(spool.get, None)

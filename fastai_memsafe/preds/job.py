@@ -59,7 +59,7 @@ class Job:
         self.folders: set[Path] = set()  # Those that reducers write to
         self.replays: list[BatchReplay] = []  # Of the reducers that resume
         self.errors: list[ItemError] = []  # Of all ranks, once the pass is over
-        self.whole_plan: Plan = getattr(plan, "whole", plan)  # Of all ranks, unless they share each batch
+        self.whole_plan = plan.unshared()  # Of all ranks, unless they share each batch
         self._turns = WHOLE if plan.windows else self.ranks.share  # A language model's ranks share each batch
 
     def number_among_all(self, number: int) -> int:

@@ -12,6 +12,9 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from fastai.torch_core import get_model
 from torch import nn
 
@@ -21,7 +24,7 @@ from ..identity.hashing import Hasher, digest, row_blocks
 from ..loading.adapters import adapt
 from ..loading.plan import Plan
 from .loop import Loop
-from .naming import namer_of
+from .naming import namer_of, no_names
 
 # %% ../../nbs/api/preds/job_identity.ipynb #359bd6fd
 def _store_identity(plan: Plan) -> object:
@@ -45,12 +48,28 @@ def items_digest(plan: Plan) -> str:
     return digest(items.scan()[0] if is_corpus_of_files else list(map(_content, items.collections())))  # type: ignore[index]
 
 
+def _joined_index(index: pd.Index) -> bytes:
+    "The labels of `index` as one text. Arrow joins numbers and strings without making an object of each."
+    if not (index.dtype.kind in "iu" or isinstance(index.dtype, pd.StringDtype)) or index.hasnans:
+        return _joined(index.tolist())
+    texts = pa.table({"name": pa.array(index)})["name"].combine_chunks().cast(pa.large_string())
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), pa.scalar("\0", pa.large_string()))
+    return joined[0].as_buffer().to_pybytes()
+
+
+def _joined(names: list | None) -> bytes:
+    return "\0".join(map(str, names or ())).encode(errors="surrogatepass")
+
+
 def names_digest(plan: Plan) -> str:
     "A hash of what the rows are called, which may be no part of their content, as a frame's index is not."
     if not plan.seekable or _store_identity(plan) is not None:
         return ""
-    names = takewhile(bool, map(namer_of(plan), blocks(len(adapt(plan.dl).items))))
-    return digest([digest("\0".join(map(str, block or ()))) for block in names])
+    items, namer = adapt(plan.dl).items, namer_of(plan)
+    if items.index is not None and namer is not no_names:
+        texts = (_joined_index(items.index[block[0] : block[-1] + 1]) for block in blocks(len(items)))
+        return digest(list(map(digest, texts)))
+    return digest([digest(_joined(names)) for names in takewhile(bool, map(namer, blocks(len(items))))])
 
 
 def needs_checksums(plan: Plan) -> bool:

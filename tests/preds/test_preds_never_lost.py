@@ -267,6 +267,17 @@ def test_copied_items_and_a_copied_result_are_the_same_but_a_later_edit_is_not(k
     assert_same(preds_of(result), numbers.fresh())
 
 
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_an_edit_that_keeps_a_size_is_noticed_when_all_files_are_written_again(is_finished, tmp_path):
+    numbers, reducer = Numbers(tmp_path / "data", n=10), OUTPUTS["disk"](tmp_path, resume=True)
+    numbers.predict(reducer) if is_finished else numbers.interrupt(reducer, at=4)
+    for position in range(10):
+        numbers.edit(position, "1" if position == 7 else str(position))  # in a batch that is not replayed
+    result = numbers.predict(reducer)
+    assert numbers.seen.numbers == ([3] if is_finished else [3, 4])
+    assert_same(preds_of(result), numbers.fresh())
+
+
 def test_other_files_in_the_same_places_are_refused(tmp_path):
     numbers = Numbers(tmp_path / "data")
     numbers.interrupt(ToDisk(tmp_path / "out"))
@@ -365,6 +376,20 @@ def test_an_edit_is_noticed_after_a_finished_result_was_resumed_on_a_copy(kind, 
         result = numbers.predict(OUTPUTS[kind](tmp_path, resume=True))
         assert numbers.seen.numbers == expected and [error.idx for error in result.errors] == [9]
         assert_same(preds_of(result), numbers.fresh())
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(-3, 12), pd.Index([f"é{i}" for i in range(15)], dtype="string")])
+def test_the_same_index_in_another_type_is_resumed(index, tmp_path):
+    learn, frame = tabular(), pd.DataFrame({"user": 1, "rating": np.linspace(0, 1, 15)})
+
+    def batches_predicted(index):
+        dl, seen = learn.dls.test_dl(frame.set_index(index)), Batches()
+        learn.get_preds_streamed(dl=dl, reducer=ToTable(tmp_path / "out.csv", resume=True), cbs=seen)
+        return seen.numbers
+
+    assert batches_predicted(index) and not batches_predicted(index.astype(object))
+    with pytest.raises(ValueError, match="the rows' names"):
+        batches_predicted(index[::-1])
 
 
 @pytest.mark.parametrize("position", [0, 10])  # in a batch that is replayed, and in one that is not

@@ -19,7 +19,7 @@ from ..job_identity import code_digest, identity_of, item_stamps
 from .journal import Ledger, Status, journals_in
 from .published import load_ledger
 from .samples import cannot_resume
-from .stale_rows import drop_stale, is_complete
+from .stale_rows import drop_stale, has_every_item
 
 if TYPE_CHECKING:
     from fastai_memsafe.preds.outputs.resumable import Resumable
@@ -82,7 +82,7 @@ class EarlierRows:
         upgrade_output(output, self.description)
         if not (output.resume and (self._take_work() or self._take_result())):
             _start_afresh(output, self.description)
-        is_done = not output.attempt or is_complete(self.plan, output.ledger)
+        is_done = not output.attempt or has_every_item(self.plan, output.ledger)
         return Start(output.ledger, output.stamps, output.attempt, is_done, self.has_same_code, self.was_copied)
 
     def _take_work(self) -> bool:
@@ -114,7 +114,7 @@ class EarlierRows:
         has_row = ledger.status == Status.PREDICTED
         output.check_published(manifest, ledger)
         self._drop_stale(ledger, manifest["job"])
-        if is_complete(self.plan, ledger):
+        if has_every_item(self.plan, ledger):
             output.ledger, output.attempt = ledger, ""
             return True
         _reopen(output, manifest, ledger, has_row)

@@ -71,7 +71,7 @@ class Ragged(Sequence):
     def _is_text(self) -> bool:
         return isinstance(self.values, np.ndarray) and self.values.dtype == TEXT
 
-
+# %% ../../../nbs/api/preds/outputs/load.ipynb #8a40e037
 class Entries(Sequence):
     "A dict or a tuple for each item, such as a detector gives. `columns` has the same parts, each for all items."
 

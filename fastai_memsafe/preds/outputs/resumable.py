@@ -179,7 +179,7 @@ class _Publishing(_Journaled):
         self.publish(keep, names, fields | {"job": next(self.entries(work / f"{self.attempt}-{0:06}")).note["job"]})
 
     def _record_dates(self) -> None:
-        "The replay has accepted a copy of the items. With the copy's dates, a later edit stands out again."
+        "A copy of the items has been accepted. With the copy's dates, a later edit stands out again."
         self.ledger.stamps = self.stamps
         replace_ledger(self.ledger, self.folder, self.folder.manifest() or {})
 

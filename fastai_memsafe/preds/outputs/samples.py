@@ -36,7 +36,7 @@ def take_sample(batch: PredBatch, with_names: bool) -> Replayed:
     scales = [torch.linalg.vector_norm(t, torch.inf) for t in outputs if t.is_floating_point()]
     loss = [float(t.float().mean()) for t in [*losses, *scales]]
     activated = _tensors(batch.device_preds) if batch.info.act else []
-    names = list(map(str, batch.items)) if with_names else []
+    names = "\0".join(map(str, batch.items)) if with_names else ""
     is_half = any(isinstance(cb, MixedPrecision) for cb in batch.step.learn.cbs)
     outcome = [outputs, targets, torch.tensor(loss), activated, digest(names)]
     return Replayed.of(outcome, HALF_ROUNDING if is_half else ROUNDING, given=digest(batch.idxs))

@@ -26,8 +26,8 @@ from .rows import TEXT, RowMaker, Rows
 from fastai_memsafe.preds.outputs.scratch import (
     SMALL,
     TEMP_REMEDY,
-    Record,
     Spool,
+    SpoolRecord,
     check_temp_space,
     expected_bytes,
     grown,
@@ -88,13 +88,13 @@ class Gather(RowReducer):
         while any(parcels := ranks.run(self._next_parcel)):
             ranks.run(partial(self._store, parcels[: ranks.share.rank] + parcels[ranks.share.rank + 1 :]))
 
-    def _next_parcel(self) -> list[Record]:
+    def _next_parcel(self) -> list[SpoolRecord]:
         parcel, limit = [], self.outbox.read_at + SMALL // self.job.ranks.share.world
         while self.outbox.read_at < limit and (record := self.outbox.get()):
             parcel.append(record)
         return parcel
 
-    def _store(self, parcels: list[list[Record]]) -> None:
+    def _store(self, parcels: list[list[SpoolRecord]]) -> None:
         for parcel in parcels:
             for record in parcel:
                 self._write(Rows.unpack(*record))
