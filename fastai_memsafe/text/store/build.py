@@ -19,6 +19,7 @@ from ...migrations.token_stores import known_fault, with_todays_digests
 from ...store.finished import OVERWRITE
 from ...store.reuse import Build, Mismatch, obtain_store
 from ...store.unfinished import Unfinished
+from .earlier_segments import announce, open_work, work_serves
 from .mismatches import OTHER_TOKENS, find_mismatch, is_known_source, store_of_same_texts
 from .new_documents import NewDocuments
 from fastai_memsafe.text.store.publishing import (
@@ -28,7 +29,6 @@ from fastai_memsafe.text.store.publishing import (
     publish_new,
 )
 from .request import VOCABULARY, TokenRequest
-from .resuming import announce, open_work, work_serves
 from fastai_memsafe.text.store.source_comparison import (
     Replay,
     is_custom,
