@@ -121,7 +121,9 @@ def _new_classes(labels: Labels, selection: Selection, delimiter: str | None, se
 def _is_number(label: Any) -> bool:
     if isinstance(label, list):
         return all(map(_is_number, label))
-    return spells_number(label) if isinstance(label, str) else isinstance(label, int | float)
+    if isinstance(label, str):
+        return spells_number(label)
+    return isinstance(label, int | float) and abs(label) != math.inf
 
 
 def _is_empty(label: Any) -> bool:
@@ -265,8 +267,8 @@ class Targets(_LabelTransforms):
         for doc, label in chain(labels.scan(train), labels.scan(valid)):
             if not _is_number(label) and not _is_number(self._prepare(labels[doc], labels.store, doc)):
                 raise ValueError(
-                    f"{_where(labels.store, doc)} has the label {label!r:.60}, which is not a number. Correct it, or "
-                    "leave the row out."
+                    f"{_where(labels.store, doc)} has the label {label!r:.60}, which is not a finite number such as "
+                    "4.5. Correct it, or leave the row out."
                 )
         self._set_up(block, labels, train.take(np.arange(1)).tolist())
 

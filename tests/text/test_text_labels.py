@@ -86,6 +86,13 @@ def test_the_faulty_label_is_the_one_that_is_named(tmp_path, row, options, cell)
         from_cells(tmp_path, [row.format(cell if i == 70 else i % 2) for i in range(100)], **options)
 
 
+@pytest.mark.parametrize("score", [float("inf"), float("-inf"), "4,5"])
+def test_a_regression_target_must_be_a_finite_number(score):
+    df = pd.DataFrame({"text": ["some words"] * 3, "score": [1.5, score, 2.0]})
+    with pytest.raises(ValueError, match="item 1 has the label .* not a finite number"):
+        LazyTextDataLoaders.from_df(df, y_block=RegressionBlock, **PLAIN)
+
+
 @pytest.mark.parametrize("label, y_block", [({"topic": "a"}, None), (["a", "b"], CategoryBlock)])
 def test_a_label_of_the_wrong_shape_is_named(label, y_block):
     df = pd.DataFrame({"text": "some words", "label": ["a", "b", label, "a"]})
