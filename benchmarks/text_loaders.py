@@ -81,15 +81,19 @@ def tokens_a_second(make_loader: Callable) -> float:
     return median(batches_a_second(batches, SECONDS) for _ in range(ROUNDS)) * BS * SEQ_LEN
 
 
+def million_tokens_a_second(makers: list[Callable]) -> list[float]:
+    return [tokens_a_second(make) / 1e6 for make in makers]
+
+
 def speed() -> None:
     names = {
         lazy: "`LazyLMDataLoader`",
-        stock: "`LMDataLoader`, tensors in RAM",
         hugging_face: "Hugging Face datasets",
         lit_data: "litdata",
         memmap_loop: "A loop over a memory map",
+        stock: "`LMDataLoader`, tensors in RAM",  # last, so that no other loader's garbage collection meets its tensors
     }
-    rates = {make: run_fresh(tokens_a_second, make).value / 1e6 for make in names}
+    rates = dict(zip(names, run_fresh(million_tokens_a_second, list(names)).value, strict=True))
     ours = rates.pop(lazy)
     rows = [[names[lazy], f"{ours:.1f}", ""]]
     rows += [[names[make], f"{rate:.1f}", f"{ours / rate:.1f}×"] for make, rate in rates.items()]
