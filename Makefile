@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := $(filter-out harness text_data chart,$(basename $(notdir $(wildcard benchmarks/*.py)))) chart
+BENCHMARKS := $(filter-out harness text_data image_data chart,$(basename $(notdir $(wildcard benchmarks/*.py)))) chart
 
 .PHONY: demo test test-windows lint exported bench docs
 

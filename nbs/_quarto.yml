@@ -22,6 +22,7 @@ website:
       - index.ipynb
       - section: Tutorials
         contents:
+          - tutorials/images.ipynb
           - tutorials/ulmfit.ipynb
           - tutorials/transformers.ipynb
           - tutorials/predictions.ipynb
@@ -31,6 +32,7 @@ website:
         contents:
           - reference/from-fastai.md
           - reference/api.ipynb
+          - reference/images.md
           - reference/corpora.md
           - reference/tokenizers.md
           - reference/stores.md
@@ -46,6 +48,8 @@ website:
         contents: [reference/benchmarks.md, auto: reference/benchmarks/*.md]
       - section: Source
         contents:
+          - section: Vision
+            contents: api/vision/*
           - section: Text
             contents: api/text/**
           - section: Predictions

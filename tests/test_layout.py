@@ -12,7 +12,7 @@ import fastai_memsafe.all
 PACKAGE = Path(fastai_memsafe.__file__).parent
 MODULES = [path for path in PACKAGE.rglob("*.py") if path.stem not in ("__init__", "_modidx")]
 LAYERS = ["base", "identity", "loading", "sampling", "sources", "store"]  # Each may import those before it
-PARTS = ["text", "preds", "memory", "checkpoints"]
+PARTS = ["text", "vision", "preds", "memory", "checkpoints"]
 MAY_IMPORT = {
     **{layer: set(LAYERS[:number]) for number, layer in enumerate(LAYERS)},
     **{part: {*LAYERS, "migrations"} for part in PARTS},

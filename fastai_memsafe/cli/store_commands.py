@@ -156,6 +156,7 @@ def _dask_client(address: str) -> Any:
 def _default_kind() -> Any:
     "The kind of store to expect where none is finished. Importing a kind also makes it known."
     from fastai_memsafe.text.store.stored_tokens import StoredTokens
+    from fastai_memsafe.vision import item_store  # noqa: F401
 
     return StoredTokens
 

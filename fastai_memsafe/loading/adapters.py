@@ -35,7 +35,15 @@ from fastai_memsafe.base.internals import (
 from ..base.nests import leaves
 from ..base.ranks import WHOLE, Share
 from ..identity.hashing import digest
-from .indexed import StockPlan, StockWindowPlan, TorchPlan, epoch_order, has_own
+from fastai_memsafe.loading.indexed import (
+    BatchReader,
+    StockPlan,
+    StockWindowPlan,
+    TorchPlan,
+    WholeBatchPlan,
+    epoch_order,
+    has_own,
+)
 from .items import Items, items_of
 from .iterables import CountedPlan, IterablePlan, WatchedPlan
 from .plan import Plan, PlannedLoader
@@ -198,7 +206,7 @@ def _why_unplannable(dl: Any) -> str | None:
         return "its dataset is iterable"
     if dl.prebatched:
         return "its items are ready-made batches"
-    return _own(dl, "__iter__", "sample", "create_batches", "chunkify")
+    return _own(dl, "__iter__", "sample", "chunkify", *([] if isinstance(dl, BatchReader) else ["create_batches"]))
 
 
 def _why_fixed(dl: Any, workers: int, plannable: bool) -> str | None:
@@ -206,6 +214,8 @@ def _why_fixed(dl: Any, workers: int, plannable: bool) -> str | None:
         return adapt(dl).fixed
     if not dl.indexed or dl.n is None:
         return "its dataset is iterable"
+    if workers == 0 and isinstance(dl, BatchReader) and dl.has_threads:
+        return "it loads from a store, on threads"
     if workers == 0 and (sys.platform == "darwin" or (sys.platform == "win32" and IN_NOTEBOOK)):
         return "fastai runs no workers on this system"
     # With fewer than two workers, the loader's own code has never had to share out the items.
@@ -290,8 +300,9 @@ class FastaiAdapter(Adapter):
 
     def _plan_epoch(self) -> Plan:
         order = epoch_order(self.dl)
-        is_lm = isinstance(self.dl, LMDataLoader)
-        return StockWindowPlan(self.dl, order) if is_lm else StockPlan(self.dl, order, self.maker)
+        if isinstance(self.dl, LMDataLoader):
+            return StockWindowPlan(self.dl, order)
+        return (WholeBatchPlan if isinstance(self.maker, BatchReader) else StockPlan)(self.dl, order, self.maker)
 
 # %% ../../nbs/api/loading/adapters.ipynb #d4a7bb85
 class DistributedAdapter(FastaiAdapter):

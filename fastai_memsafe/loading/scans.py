@@ -134,6 +134,15 @@ class Column:
         paths = () if self._is_numeric else map(self._path, _leaves(self[position]))
         return [path for path in paths if path and os.path.isfile(path)]
 
+    def at(self, positions: Sequence[int], raises: bool = False) -> list:
+        "The entries at `positions`. With `raises`, an error in working one out is raised."
+        return [self[position] for position in positions]
+
+    def spelled(self, entry: Any) -> tuple[list[bytes], list[str]]:
+        "What tells `entry` from any other; and the paths in it, which may be files."
+        found = [(leaf, self._path(leaf)) for leaf in _leaves(entry)]
+        return [_bytes(path or leaf) for leaf, path in found], [path for _, path in found if path]
+
     def scan(self) -> Scan:
         return self._scan_numbers() if self._is_numeric else self._scan_entries()
 
@@ -273,6 +282,13 @@ class _Results(Column):
     def __iter__(self) -> Iterator:
         return map(self._run, self._rows() if isinstance(self.values, pd.DataFrame) else self.values)
 
+    def at(self, positions: Sequence[int], raises: bool = False) -> list:
+        frame, reader = self.values, self.steps[0]
+        if isinstance(frame, pd.DataFrame) and type(reader) is ColReader:
+            cells = {c: (frame[c] if c in frame else frame.iloc[:, c]).array for c in reader.cols}
+            return [self._run({c: cells[c][position] for c in cells}, raises) for position in positions]
+        return [self._run(Column.__getitem__(self, position), raises) for position in positions]
+
     def _rows(self) -> Iterator:
         "A row as a `Series` is slow to make, and `ColReader` needs none."
         frame, reader = self.values, self.steps[0]
@@ -283,12 +299,14 @@ class _Results(Column):
         rows = frame[list(reader.cols)].itertuples(index=False, name=None)
         return map(dict, map(partial(zip, list(reader.cols)), rows))
 
-    def _run(self, value: Any) -> Any:
+    def _run(self, value: Any, raises: bool = False) -> Any:
         try:
             for step, function in self._calls:
                 is_bare = function and isinstance(value, _NAMES)
                 value = function(value) if is_bare else step(value, split_idx=self.split_idx)  # type: ignore[misc]
         except Exception as error:  # the loader itself skips or reports such an item
+            if raises:
+                raise
             return [type(error)]
         return value
 

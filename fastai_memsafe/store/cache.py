@@ -102,7 +102,7 @@ def remove_unless_in_use(path: Path) -> bool:
     try:
         with ExitStack() as locks:
             if sys.platform != "win32":
-                for file in [*path.glob("*.npy"), *path.glob(".memsafe-lock")]:
+                for file in [*path.glob("*.npy"), *path.glob("*.tail"), *path.glob(".memsafe-lock")]:
                     fcntl.flock(locks.enter_context(file.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.rename(removed)
     except OSError:
