@@ -226,7 +226,7 @@ def tta() -> None:
     publish("preds-tta", ["Test-time augmentation, 256 MB result", "Peak RSS added"], rows)
 
 
-TABLE_ROWS, N_KILLS = 10_000_000, 50
+TABLE_ROWS, N_KILLS = 2_000_000, 25
 
 
 def table_cost(route: str, suffix: str, n_rows: int) -> tuple[float, float]:

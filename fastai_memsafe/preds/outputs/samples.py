@@ -33,7 +33,7 @@ def take_sample(batch: PredBatch, with_names: bool) -> Replayed:
     "A sample of the model's output, the targets and the loss of `batch`, and of what an `act` makes of the output."
     outputs, targets, losses = map(_tensors, batch.raw)
     # A confident model's loss is tiny, but rounds as its outputs do. So it is measured against the largest of them.
-    scales = [torch.linalg.vector_norm(t, torch.inf) for t in outputs if t.is_floating_point()]
+    scales = [t.abs().max() for t in outputs if t.is_floating_point()]
     loss = [float(t.float().mean()) for t in [*losses, *scales]]
     activated = _tensors(batch.device_preds) if batch.info.act else []
     names = "\0".join(map(str, batch.items)) if with_names else ""
