@@ -3716,8 +3716,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fastai_memsafe/preds/loop.py'),
                                            'fastai_memsafe.preds.loop._at_other_size': ( 'api/preds/loop.html#_at_other_size',
                                                                                          'fastai_memsafe/preds/loop.py'),
-                                           'fastai_memsafe.preds.loop._autocasting': ( 'api/preds/loop.html#_autocasting',
-                                                                                       'fastai_memsafe/preds/loop.py'),
                                            'fastai_memsafe.preds.loop._keep': ('api/preds/loop.html#_keep', 'fastai_memsafe/preds/loop.py'),
                                            'fastai_memsafe.preds.loop._layer_name': ( 'api/preds/loop.html#_layer_name',
                                                                                       'fastai_memsafe/preds/loop.py'),

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.text.models.core import SentenceEncoder
@@ -23,7 +22,7 @@ from torch import Tensor, nn
 
 from ..base.console import Progress
 from ..base.generators import generators_restored
-from ..base.learners import attributes_restored
+from ..base.learners import attributes_restored, autocast_left
 from ..base.nests import batch_size, leaves, map_leaves, possible_sizes
 from ..base.ranks import RankGroup, current_share
 from ..loading.adapters import adapt
@@ -54,10 +53,6 @@ def _move_to_own_device(learn: Learner, dl: Any) -> None:
         for loader in learn.dls, dl:
             if getattr(loader, "device", None) is not None and torch.device(loader.device).type == own.type != "cpu":
                 loader.to(own)
-
-
-def _autocasting() -> list[bool]:
-    return [torch.is_autocast_enabled(device) for device in ("cuda", "cpu")]
 
 # %% ../../nbs/api/preds/loop.ipynb #40cffeed
 def _layer_name(model: nn.Module, layer: nn.Module | str) -> str:
@@ -147,20 +142,18 @@ class _Predictor:
         self.dropped.note(plan, loaded, info.namer)
         if loaded.data is None:
             return
-        learn, taken, autocasting = self.learn, self.learn.gather_preds.taken, _autocasting()
+        learn, taken = self.learn, self.learn.gather_preds.taken
         self.loaded = loaded
         try:
             is_dict = isinstance(loaded.data, Mapping)
-            with as_tuple(get_model(learn.model), loaded.data) if is_dict else nullcontext(loaded.data) as data:
+            in_tuple = as_tuple(get_model(learn.model), loaded.data) if is_dict else nullcontext(loaded.data)
+            with autocast_left(learn), in_tuple as data:
                 learn.one_batch(loaded.number, data)
             if "step" not in taken:
                 self.dropped.skip(plan, loaded.idxs, "was in a batch that a callback cancelled")
             else:
                 deliver(PredBatch(loaded, taken.pop("step"), taken.pop("xb"), self._layers.take(), info))
         finally:
-            if _autocasting() != autocasting:  # the batch ended before `MixedPrecision` could switch it off
-                for cb in learn.cbs.filter(lambda cb: isinstance(cb, MixedPrecision)):
-                    cb.after_loss()
             taken.clear()
             self._layers.clear()
             self.loaded = Batch(None, None)
