@@ -24,9 +24,9 @@ from fastai_memsafe.checkpoints.finding.fit_identity import (
 )
 from .finding.loaded_data import SETS
 from .fit_folder import FitFolder, Record, State
-from .items import ItemList, no_bits, set_positions, with_set
 from .state.learner_state import shared_state
 from .state.plain import decode, encode
+from .trained_items import ItemList, no_bits, set_positions, with_set
 from ..identity.evidence import Identity
 from ..loading.adapters import adapt
 

@@ -18,9 +18,9 @@ import torch
 
 from ..base.ranks import Share
 from ..base.workers import warning_blocked
-from .items import ItemOrder
 from .rest_of_epoch import plan_of_rest
 from .state.randomness import Generators, SeededPlan
+from .trained_items import ItemOrder
 from ..identity.hashing import digest
 from ..loading.adapters import plan_for_fit
 from ..loading.epoch import Cursor, Epoch

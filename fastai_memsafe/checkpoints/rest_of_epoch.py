@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from ..base.ranks import WHOLE, Share
 from .finding.loaded_data import batch_size_of
-from .items import is_set
+from .trained_items import is_set
 from ..loading.adapters import adapt, plan_for
 from ..loading.indexed import StockPlan, TorchPlan
 from ..loading.plan import PickedPlan, Plan

@@ -22,7 +22,6 @@ from ..base.nests import map_leaves
 from ..base.ranks import WHOLE, RankGroup, current_share
 from .finding.process_history import process_history
 from .fit_folder import FitFolder, Record, State
-from .items import ItemOrder
 from .place import Place, Stretch
 from .state.attributes import Attributes, offers_state
 from fastai_memsafe.checkpoints.state.learner_state import (
@@ -36,6 +35,7 @@ from .state.randomness import Generators
 from .state.saved_files import READ_FILES, SavedFiles
 from .state.structure import Structure
 from .state.variables import Variables
+from .trained_items import ItemOrder
 from ..loading.adapters import adapt
 
 # %% ../../nbs/api/checkpoints/saver.ipynb #8f196056

@@ -26,7 +26,6 @@ from .finding.nearest import how_to_adapt, in_words
 from .finding.observers import own_methods
 from .finding.search import Found, Resume, Search
 from .fit_folder import FitFolder, State, make_room
-from .items import ItemList, ItemOrder
 from .place import Place, open_epoch
 from .resuming import Resumption, restore
 from .saver import CannotSave, Saver
@@ -37,6 +36,7 @@ from .state.randomness import Generators
 from .state.saved_files import opens_reported, saves_reported
 from .timer import Interval, Timer
 from .tracking import Tracker, unwrapped_on_error
+from .trained_items import ItemList, ItemOrder
 from ..loading.adapters import adapt
 from ..loading.passes import LoaderPass
 from ..migrations.checkpoint_folders import upgraded_state

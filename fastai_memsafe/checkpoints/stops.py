@@ -23,11 +23,11 @@ from .finding.loaded_data import SETS
 from .finding.process_history import loop_counters, process_history
 from .finding.seeding import SEED
 from .fit_folder import FitFolder, Record, State
-from .items import ItemList
 from .saver import CannotSave, Saver
 from .state.logs import log_sizes
 from .state.saved_files import saves_reported
 from .tracking import Tracker, unwrapped_on_error
+from .trained_items import ItemList
 from ..identity.evidence import Identity
 from ..migrations.checkpoint_folders import upgrade_folder
 

@@ -21,12 +21,12 @@ from fastcore.imports import noop
 
 from ..base.internals import Body, Stage
 from .finding.loaded_data import batch_size_of
-from .items import SeenItems, no_bits
 from .place import Place
 from .resuming import Resumption
 from .saver import CannotSave, Saver
 from .state.learner_state import device_of
 from .state.logs import last_row
+from .trained_items import SeenItems, no_bits
 from ..loading.adapters import adapt
 from ..loading.passes import LoaderPass, coming_pass, put_back
 
