@@ -5,7 +5,8 @@ import multiprocessing
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -45,30 +46,33 @@ from PIL import Image
 from torch import nn
 
 from fastai_memsafe.all import LazyTextDataLoaders, MemoryGuard
+from fastai_memsafe.memory.explain.history import Finding
 from fastai_memsafe.memory.explain.report import find_causes
 
 EPOCHS, BATCHES = 4, 15
 
 
-def findings_of(make_learner: Callable[[Path], Learner], epochs: int) -> list[tuple[str, str]]:
-    "The kinds and owners that the guard finds in a fit, which has a process of its own."
-
-    def fit(folder: str) -> None:
-        torch.set_num_threads(1)
-        set_seed(0)
+def fit(make_learner: Callable[[Path], Learner], writer: Connection) -> None:
+    torch.set_num_threads(1)
+    set_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
         learn, guard = make_learner(Path(folder)), MemoryGuard()
         with learn.no_bar(), learn.no_logging():
-            learn.fit(epochs, cbs=guard)
-        writer.send([(finding.kind, finding.owner) for finding in find_causes(guard._history)])
+            learn.fit(EPOCHS, cbs=guard)
+    writer.send(find_causes(guard._history))
 
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory() as folder:
-        process = multiprocessing.get_context("fork").Process(target=fit, args=[folder])
-        process.start()
+
+def findings_of(makers: Iterable[Callable[[Path], Learner]]) -> Iterator[list[Finding]]:
+    "What the guard finds in each fit. Each has a process of its own, and two run at a time, since none is timed."
+    running: deque[Connection] = deque()
+    for make_learner in makers:
+        if len(running) == 2:
+            yield running.popleft().recv()
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        multiprocessing.get_context("fork").Process(target=fit, args=[make_learner, writer]).start()
         writer.close()
-        found = reader.recv()
-        process.join()
-    return found
+        running.append(reader)
+    yield from (reader.recv() for reader in running)
 
 
 # Planted leaks, of about 4 MB a batch
@@ -178,9 +182,9 @@ LEAKS: dict[str, tuple[str, Callable[[], Learner]]] = {  # The name that is to b
 
 
 def planted() -> None:
-    rows = []
-    for name, (owner, make_learner) in LEAKS.items():
-        owners = [found for _, found in findings_of(lambda _, make=make_learner: make(), EPOCHS) if found]
+    rows, makers = [], [lambda folder, make=make: make() for _, make in LEAKS.values()]
+    for (name, (owner, _)), findings in zip(LEAKS.items(), findings_of(makers), strict=True):
+        owners = [finding.owner for finding in findings if finding.owner]
         named = any(found.endswith(owner) for found in owners)
         rows.append([name, ", ".join(f"`{found}`" for found in owners) or "nothing", "yes" if named else "no"])
     publish("memory-leaks", ["Leak", "The guard names", "Right"], rows)
@@ -254,8 +258,8 @@ HEALTHY: dict[str, Callable[[Path], Learner]] = {
 
 
 def healthy() -> None:
-    found = {name: findings_of(make_learner, EPOCHS) for name, make_learner in HEALTHY.items()}
-    rows = [[name, ", ".join(kind for kind, _ in kinds) or "none"] for name, kinds in found.items()]
+    found = zip(HEALTHY, findings_of(HEALTHY.values()), strict=True)
+    rows = [[name, ", ".join(finding.kind for finding in findings) or "none"] for name, findings in found]
     publish("memory-healthy", ["Fit", "Findings"], rows)
 
 
