@@ -118,7 +118,7 @@ def _read_errors(folder: ResultFolder, manifest: dict[str, Any]) -> list[ItemErr
         ItemError(*error) for name in manifest.get("errors", ()) for error in read_json(folder.path / Path(name).name)
     ]
 
-
+# %% ../../../nbs/api/preds/outputs/load.ipynb #e0ad0eea
 class SavedPreds:
     "A finished result. Each field is an attribute, mapped read-only. `idxs` and `items` tell each row's item."
 
