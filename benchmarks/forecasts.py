@@ -1,6 +1,7 @@
 """The forecasts of `find_bottleneck`, beside what a fit then takes."""
 
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +19,9 @@ from harness import MB, publish, run_fresh, run_sections
 from image_data import image_set
 from torch import nn
 
-from fastai_memsafe.all import LazyTextDataLoaders, MemoryGuard, cache_items
+from fastai_memsafe.all import LazyTextDataLoaders, cache_items
 from fastai_memsafe.loading.adapters import adapt
+from fastai_memsafe.memory.measure.processes import make_probe
 
 WARM_UP, TIMED = 4, 12  # The batches of each measured fit
 STEP = 0.02  # The seconds for which the model sleeps, as if it waited for a GPU
@@ -55,11 +57,26 @@ class Pace(Callback):
 
 
 def ms_a_batch(learn: Learner, workers: int) -> float:
-    "Fit with this many `workers`, under a guard that only measures."
     adapt(learn.dls.train).set_workers(workers)
     with learn.no_bar(), learn.no_logging():
-        learn.fit(1, cbs=MemoryGuard(adapt=False))
+        learn.fit(1)
     return (learn.pace.ends[-1] - learn.pace.ends[WARM_UP - 1]) / TIMED * 1e3
+
+
+def mb_in_workers(learn: Learner, workers: int) -> float:
+    "Their peak in a fit of its own, since looking often enough to see it slows the fit down."
+    probe, done, sizes = make_probe(), threading.Event(), []
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes.append(probe.read().workers)
+
+    before = probe.read().workers
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    ms_a_batch(learn, workers)
+    done.set()
+    watcher.join()
+    return (max(sizes) - before) / MB
 
 
 def forecast_and_fit(make: Callable, *args: object) -> dict[str, tuple[float, float]]:
@@ -74,8 +91,7 @@ def forecast_and_fit(make: Callable, *args: object) -> dict[str, tuple[float, fl
             f"ms a batch with `num_workers={n}`": (forecast.seconds(n) * 1e3, ms_a_batch(learn, n))
             for n in (0, workers)
         }
-        held = learn.memory_guard.history.worker_mem
-        figures["MB in those workers"] = forecast.memory(workers) / MB, (held.max() - held.iloc[0]) / MB
+        figures["MB in those workers"] = forecast.memory(workers) / MB, mb_in_workers(learn, workers)
         if forecast.cached_seconds:
             learn.dls = cache_items(dls, Path(folder, "cache"))
             figures["ms a batch after `cache_items`"] = forecast.cached_seconds * 1e3, ms_a_batch(learn, 0)
