@@ -21,6 +21,7 @@ from fastai.callback.all import (
 from fastai.data.core import TfmdDL
 from fastai.learner import load_learner
 from fastai.metrics import mae
+from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
 from memory_learners import Numbers, assert_same_fit, make_learner
 
 from fastai_memsafe.checkpoints.callback import Checkpoints
@@ -146,6 +147,16 @@ def test_an_export_holds_neither_the_guard_nor_checkpoints(tmp_path):
     assert torch.equal(load_learner(tmp_path / "export.pkl").get_preds(dl=learn.dls.valid)[0], learn.get_preds()[0])
     assert list(learn.cbs) == cbs and learn.checkpoints in cbs and not learn.memory_guard.history.empty
     assert pickle.dumps(MemoryGuard()).count(b"fastai_memsafe") == 1  # one import path to keep for good
+
+
+def test_a_tabular_export_holds_nothing_of_workers_that_the_guard_added(tmp_path):
+    frame = pd.DataFrame({"kind": list("abcd") * 4, "y": list("xy") * 8})
+    dls = TabularDataLoaders.from_df(frame, tmp_path, [Categorify], ["kind"], [], "y", bs=4, num_workers=0)
+    learn = tabular_learner(dls, layers=[4], cbs=[MemoryGuard(min_workers=1), Checkpoints()])
+    learn.fit(1)
+    learn.export()
+    assert b"fastai_memsafe" not in (tmp_path / "export.pkl").read_bytes()
+    assert torch.equal(load_learner(tmp_path / "export.pkl").predict(frame.iloc[0])[2], learn.predict(frame.iloc[0])[2])
 
 
 @pytest.mark.parametrize("error", [CancelTrainException, KeyboardInterrupt, ZeroDivisionError])
