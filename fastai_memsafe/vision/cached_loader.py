@@ -59,7 +59,9 @@ class _Loading(BatchReader, DataLoader):
         if not (self._n_threads and self._route and self._route.tuned):
             return iter(())
         seed = hash(self.rng.getstate()[1])  # fastai draws this generator anew for each epoch
-        return TunedBatches(self._route.tuned, seed, 1 if get_worker_info() else self._n_threads).read(batches)
+        return TunedBatches(self._route, self._route.tuned, seed, 1 if get_worker_info() else self._n_threads).read(
+            batches
+        )
 
     def create_batches(self, samps: Iterable[int]) -> Iterator[Any]:
         if self._n_threads:

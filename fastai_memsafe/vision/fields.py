@@ -38,6 +38,11 @@ class Field:
     example: Any  # What `loading` gives if the field is costly, and else what the whole pipeline gives
     is_costly: bool
 
+    @property
+    def has_lookups(self) -> bool:
+        "Whether an item's entry may be anything but the item itself."
+        return len(active(self.pipeline.tfms.fs, self.pipeline.tfms.split_idx)) > len(self.loading) + len(self.rest)
+
 
 def pipelines_of(dataset: Datasets | TfmdLists) -> list[TfmdLists]:
     return list(dataset.tls) if isinstance(dataset, Datasets) else [dataset]

@@ -122,7 +122,7 @@ class ItemCache:
         if shelf is None or places is None:
             self._say("The items load as before, because loading the same item twice gave different results.")
             return Planned(None, _objects(dl), errors=errors)
-        return Planned(Route(division, Found(shelf, places)), _objects(dl), errors=errors, store=store)
+        return Planned(Route(division, Found(division, shelf, places)), _objects(dl), errors=errors, store=store)
 
     def _salt_for(self, division: Division) -> str:
         "A salt that no earlier call had, if an earlier call's records cannot be checked."

@@ -9,8 +9,10 @@ __all__ = ['orders_for', 'Wanted', 'Found']
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import PurePath
 
 import numpy as np
+from fastcore.foundation import L
 
 from ..base.arrays import blocks
 from ..identity.stamps import Stamp
@@ -64,18 +66,32 @@ class Wanted:
         return None
 
 # %% ../../nbs/api/vision/lookup.ipynb #9313575c
-class Found:
-    "The records on `shelf` at these `places`."
+def _listed_files(division: Division) -> list | None:
+    "The dataset's own list, if it holds the files to load and nothing else."
+    field, *others = division.stored
+    items = field.pipeline.items
+    listed = items.items if isinstance(items, L) else items
+    if others or field.has_lookups or type(listed) is not list:
+        return None
+    return listed if all(isinstance(item, str | PurePath) for item in listed) else None
 
-    def __init__(self, shelf: Shelf, places: np.ndarray) -> None:
+
+class Found:
+    "The records on `shelf` at these `places`, one for each item of the `division`."
+
+    def __init__(self, division: Division, shelf: Shelf, places: np.ndarray) -> None:
         rows = shelf.rows[np.unique(places[places >= 0])]
         self.is_complete = bool((places >= 0).all() and rows["size"].all())
         rows = rows[rows["size"] > 0]
         self.data = shelf.data
         self.names = np.ascontiguousarray(rows["name"])
         self.spans = np.stack([rows["start"], rows["size"]], axis=1)
+        self._listed = _listed_files(division) if self.is_complete else None
+        self._files, self._places = list(self._listed or ()), search(self.names, shelf.names[places])
 
     def spans_of(self, division: Division, positions: Sequence[int]) -> list[list[int]] | None:
         "The start and the size of the record of each of these items; `None` if one has none."
+        if self._listed and all(self._listed[position] is self._files[position] for position in positions):
+            return self.spans[self._places[positions]].tolist()
         places = search(self.names, [division.name_and_paths(entries)[0] for entries in division.entries(positions)])
         return self.spans[places].tolist() if places.min() >= 0 else None

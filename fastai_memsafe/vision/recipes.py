@@ -78,11 +78,11 @@ class Recipe:
     def read(self, data: np.ndarray) -> tuple[Any, list[Size]]:
         "The value in a record, and the full size of each of its images."
         record = Record(data, self.codec.classes)
-        value, sides = record.value(record.header)
-        return value, list(zip(sides[::2], sides[1::2], strict=True)) or [one.size for one in images_in(value)]
+        value, sizes = record.value(record.header)
+        return value, [(w, h) for w, h in sizes.tolist()] or [image.size for image in images_in(value)]
 
     def _encode(self, value: Any, sizes: list[Size]) -> bytes:
-        return self.codec.encode([value, [side for size in sizes for side in size]])
+        return self.codec.encode([value, np.array(sizes, np.int32)])
 
 # %% ../../nbs/api/vision/recipes.ipynb #e504971d
 def from_larger(recipe: Recipe, data: np.ndarray) -> bytes | None:

@@ -10,6 +10,7 @@ import io
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -128,12 +129,16 @@ def _details(image: Image.Image) -> dict[str, Any]:
     return {name: value for name, value in added.items() if can_store(value)} | ({"info": info} if info else {})
 
 # %% ../../nbs/api/vision/records.ipynb #42a9dda9
+_parsed = lru_cache(1024)(json.loads)  # A set has few different headers
+
+
 class Record:
     "The record in `data`, an array of bytes. The `classes` of its codec come first among those of one name."
 
     def __init__(self, data: np.ndarray, classes: dict[str, type]) -> None:
-        end = 4 + int.from_bytes(data[:4], "little")
-        self.header = json.loads(data[4:end].tobytes())
+        view = data.data
+        end = 4 + int.from_bytes(view[:4], "little")
+        self.header = (_parsed if end < 1024 else json.loads)(view[4:end].tobytes())
         self.blobs = data[end:]
         self.classes = classes
 

@@ -7,7 +7,8 @@ __all__ = ['label_reader', 'TunedBatches']
 
 # %% ../../nbs/api/vision/tuned_batches.ipynb #2c6e7669
 import math
-from collections import deque
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -23,8 +24,10 @@ from fasttransform import compose_tfms, retain_types
 from ..base.errors import is_out_of_memory
 from ..base.sizes import MB
 from .fields import Field
+from .item_store import announce_records, read_record
 from .known_steps import LABELS, is_known
-from .routes import TunedRoute
+from .routes import Route
+from .tuned_route import TunedRoute
 
 # %% ../../nbs/api/vision/tuned_batches.ipynb #3572218d
 def label_reader(field: Field, split_idx: int | None) -> Callable[[list[int]], Any]:
@@ -57,14 +60,30 @@ class _Coming(NamedTuple):
     work: list[Future]
 
 
-class TunedBatches:
-    "One pass over batches of the tuned `route`, on up to `n_threads` threads."
+class _Buffers:
+    "Hands out arrays, and takes back the memory of those that nobody holds."
 
-    def __init__(self, route: TunedRoute, seed: int, n_threads: int) -> None:
-        self.route, self.seed, self.n_threads = route, seed, n_threads
+    def __init__(self) -> None:
+        self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=2))  # By size
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        "Only a tensor made from the array itself keeps its memory. A view of the array does not."
+        free = self._free[size := math.prod(shape) * dtype.itemsize]
+        memory = free.pop() if free else np.empty(size, np.uint8)
+        array = memory.view(dtype).reshape(shape)
+        weakref.finalize(array, free.append, memory)
+        return array
+
+# %% ../../nbs/api/vision/tuned_batches.ipynb #5483aa8e
+class TunedBatches:
+    "One pass over batches of a `route` that is `tuned`, on `n_threads` threads."
+
+    def __init__(self, route: Route, tuned: TunedRoute, seed: int, n_threads: int) -> None:
+        self.route, self.tuned, self.seed, self.n_threads = route, tuned, seed, n_threads
+        self.buffers = _Buffers()
         split_idx = route.division.recipe.split_idx
         self.labels = [None if field.is_costly else label_reader(field, split_idx) for field in route.division.fields]
-        self.item_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in route.parts)
+        self.item_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in tuned.parts)
 
     def read(self, batches: Iterable[tuple[int, list[int]]]) -> Iterator[tuple]:
         "The `batches`, each given as its number and its positions, up to the first that has an item with a problem."
@@ -85,20 +104,23 @@ class TunedBatches:
         spans = self.route.found.spans_of(self.route.division, positions)
         if spans is None:
             return None
-        arrays = [np.empty((len(spans), *part.shape), part.dtype) for part in self.route.parts]
+        arrays = [self.buffers.array((len(spans), *part.shape), part.dtype) for part in self.tuned.parts]
         groups = iter(range(0, len(spans), _GROUP))  # shared by the threads
         fill = partial(self._fill, arrays, spans, groups, hash((self.seed, number, *positions)))
         return _Coming(positions, arrays, [pool.submit(fill) for _ in range(self.n_threads)])
 
     def _fill(self, arrays: list[np.ndarray], spans: list[list[int]], groups: Iterator[int], seed: int) -> None:
+        column = self.route.found.data
         for first in groups:
+            if first == 0:
+                announce_records(column, spans)
             rng = Random(seed + first)
             for row, span in enumerate(spans[first : first + _GROUP], first):
-                for batch, array in zip(arrays, self.route.arrays(span, rng), strict=True):
+                for batch, array in zip(arrays, self.tuned.arrays(read_record(column, *span), rng), strict=True):
                     batch[row] = array
 
     def _finish(self, due: _Coming) -> tuple | None:
-        pairs = zip(due.arrays, self.route.parts, strict=True)
+        pairs = zip(due.arrays, self.tuned.parts, strict=True)
         stored = (torch.from_numpy(array).as_subclass(part.cls) for array, part in pairs)
         try:
             for work in due.work:

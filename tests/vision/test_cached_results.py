@@ -176,6 +176,16 @@ def test_a_frame_with_several_labels_and_a_label_corrected_in_place(photos, stor
     assert_same_batches(dls.valid, stock.valid)
 
 
+def test_files_that_are_swapped_in_place_are_followed_and_kept_batches_stay(photos, store):
+    stock = loaders(photos, bs=1)
+    dl = cached(stock.valid, store)
+    for pipeline in stock.valid_ds.tls:
+        pipeline.items[0], pipeline.items[1] = pipeline.items[1], pipeline.items[0]
+    dl.after_batch = stock.valid.after_batch = type(dl.after_batch)()
+    kept = [x.numpy()[0, 1:] for x, _ in dl]
+    assert np.array_equal(kept, [x.numpy()[0, 1:] for x, _ in stock.valid])
+
+
 def write_marked(folder):
     "Dark images with a bright square, and the square's box in each."
     boxes, rng = {}, random.Random(0)
