@@ -56,7 +56,8 @@ def is_known(step: Any, kinds: tuple[type, ...] = (*KEEP_PIXELS, *FLIPS, *RESIZE
 def _only_function(step: Any) -> Any:
     "The function that `step` was made from, if it is nothing but that."
     methods = vars(step)["encodes"].methods if type(step) is Transform and "encodes" in vars(step) else []
-    return methods[0].implementation if len(methods) == 1 else None
+    functions = {method.implementation for method in methods}  # a default argument makes several methods of one
+    return functions.pop() if len(functions) == 1 else None
 
 
 def opened_class(step: Any) -> type[PILBase] | None:
