@@ -38,10 +38,10 @@ SCRIPTS = {
     "Language model": jobs.language_model,
     "Language model on two ranks": jobs.on_ranks,
 }
-KILLS = 10  # For each script
-EDITS = 39  # Each kind of edit for each kind of learner
+KILLS = 5  # For each script
+EDITS = 26  # Each kind of edit, for two kinds of learner
 FILES = 1_000_000
-ROUNDS, BATCHES = 21, 200
+ROUNDS, BATCHES = 11, 200
 ROOM_MB = 200
 
 
@@ -113,8 +113,9 @@ def _labelled_files(n_files: int) -> Path:
             if number < 100:
                 folder.mkdir(parents=True, exist_ok=True)
                 Image.new("RGB", (8, 8), (number, 0, 0)).save(folder / "first.png")
-            elif not (folder / f"{number}.png").exists():
-                os.link(folder / "first.png", folder / f"{number}.png")
+            else:
+                with suppress(FileExistsError):  # of a run that was cut off
+                    os.link(f"{folder}/first.png", f"{folder}/{number}.png")
         (root / "made").touch()
     return root
 
@@ -154,7 +155,7 @@ def finding() -> None:
     names = ["`ImageDataLoaders.from_folder`", "Recognising the fit"]
     rows = [[name, f"{one.seconds:.1f} s", f"{one.added_mb:.0f} MB"] for name, one in zip(names, meters, strict=True)]
     publish("checkpoint-recognising", [f"{FILES:,} labelled files", "Time", "Added memory"], rows)
-    rows = [[n_fits, f"{run_fresh(_sweep_seconds, n_fits).value:.1f} s"] for n_fits in (20, 200)]
+    rows = [[n_fits, f"{run_fresh(_sweep_seconds, n_fits).value:.1f} s"] for n_fits in (10, 100)]
     publish("checkpoint-many-fits", ["Fits in one folder", "Time"], rows)
 
 

@@ -7,6 +7,7 @@ __all__ = ['GENERATORS', 'GLOBAL_GENERATORS', 'if_chosen', 'seed_of']
 
 # %% ../../nbs/api/identity/seeds.ipynb #3e96b633
 import random
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -51,12 +52,18 @@ def _python_seed(words: list[int]) -> int | None:
     return seeds.pop() if len(seeds) == 1 else None
 
 
+_without_seed: deque[list[int]] = deque(maxlen=16)  # The first words of states that were followed back in vain
+
+
 def _twister_seed(words: Any, seed_that_gives: Callable[[list[int]], int | None]) -> int | None:
     state = np.array(words[:_WORDS], np.uint32)
     for _ in range(_MOST_STATES):
-        if (seed := seed_that_gives(state[:8].tolist())) is not None:
+        if (seed := seed_that_gives(first := state[:8].tolist())) is not None:
             return seed
+        if first in _without_seed:
+            break
         state = _state_before(state)
+    _without_seed.append(list(map(int, words[:8])))
     return None
 
 # %% ../../nbs/api/identity/seeds.ipynb #f94bf6d2
