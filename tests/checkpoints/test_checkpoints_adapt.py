@@ -19,7 +19,6 @@ from checkpoint_jobs import (
     interrupted,
     names,
     new_process,
-    outcome,
     send,
     tab,
     toy,
