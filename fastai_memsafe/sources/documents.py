@@ -33,7 +33,7 @@ class Document(NamedTuple):
 # %% ../../nbs/api/sources/documents.ipynb #d177a549
 def plain_value(value: Any) -> Any:
     "`value` as JSON can hold it, with `None` for every kind of missing value."
-    if type(value) in (str, int):
+    if type(value) in (str, int, dict):
         return value
     if hasattr(value, "tolist") or hasattr(value, "as_py"):  # NumPy, torch and pandas; pyarrow
         value = value.tolist() if hasattr(value, "tolist") else value.as_py()

@@ -119,7 +119,7 @@ class _ChatWriter:
 
     def _check_tools(self, messages: list[ChatMessage], tools: Any, text: str) -> None:
         "Raise if `text` lacks the tools, a call or a result. A template passes over what it does not know."
-        marked = deepcopy(messages)
+        marked = [deepcopy(m) if "tool_calls" in m else dict(m) for m in messages]  # deep copies are slow
         places = [(function, "name") for message in marked for function in _functions(message)]
         places += [(m, "content") for m in marked if m["role"] in ("tool", "function", "ipython")]
         for i, (holder, key) in enumerate(places):
