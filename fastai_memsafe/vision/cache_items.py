@@ -54,7 +54,8 @@ def cache_items(
         check_cacheable(dl)
     options = size and int(size), quality and int(quality), n_workers, executor, overwrite
     cache = ItemCache(path and local_path(path).absolute(), location_of(loaders), *options)
-    results = [cached_loader(dl, cache, drops=on_error == "drop") for dl in loaders]
+    # The training set comes last, so that the disk is checked for it with all else in place.
+    results = [cached_loader(dl, cache, drops=on_error == "drop") for dl in reversed(loaders)][::-1]
     result = results[0][0]
     if isinstance(dls, DataLoaders):
         result = copy(dls)

@@ -29,7 +29,8 @@ from ..loading.scans import spread
 from .cached_loader import CachedLoader, stock_copy, why_uncacheable, with_cache
 from .fields import pipelines_of
 from .item_cache import ItemCache, Planned, steps_of
-from .repeatable import Draws
+from .repeatable import DrawWatch
+from .routes import ItemRoute
 from .tuned_batches import label_reader
 
 # %% ../../nbs/api/vision/cached_dls.ipynb #62ba5808
@@ -60,41 +61,49 @@ def _without(dl: DataLoader, errors: dict[int, str]) -> tuple[DataLoader, list[t
     return _subset(dl, np.setdiff1d(np.arange(len(items)), list(errors)).tolist()), dropped
 
 # %% ../../nbs/api/vision/cached_dls.ipynb #04f1bdf2
+_NEGLIGIBLE = 1  # The seconds in an epoch that are not worth a process
+
+
 def _seconds_each(load: Callable[[list[int]], object], positions: list[int]) -> float:
     began = time.perf_counter()
     load(positions)
     return (time.perf_counter() - began) / len(positions)
 
 
-def _needed_workers(cached: CachedLoader, stock: DataLoader, at_once: int) -> int:
-    fields, n_items = cached._route.division.fields, len(cached.dataset)  # type: ignore[union-attr]
-    labels = [label_reader(field, cached.dataset.split_idx) for field in fields if not field.is_costly]
+def _share_of_stock(cached: CachedLoader, route: ItemRoute, stock: DataLoader) -> tuple[float, float]:
+    "The seconds that an epoch takes in the main thread, and their share of what stock loading takes there."
+    n_items = len(cached.dataset)
+    labels = [label_reader(field, route.split_idx) for field in route.division.fields if not field.is_costly]
 
     def in_main_thread(positions: list[int]) -> object:
-        return [read(positions) for read in labels] if cached.has_threads else list(map(cached.do_item, positions))
+        if cached.has_threads:
+            return route.found.spans_of(route.division, positions), [read(positions) for read in labels]
+        return list(map(cached.do_item, positions))
 
-    sample = spread(n_items, 32 if cached.has_threads else 4)
-    ours = min(_seconds_each(in_main_thread, sample) for _ in range(2))
-    if ours * n_items < 1:  # a second in an epoch is not worth a process
-        return 0
-    theirs = _seconds_each(lambda positions: list(map(stock.do_item, positions)), spread(n_items, 4)) / at_once
-    return 0 if (ours - theirs) * n_items < 1 else math.ceil(1.25 * ours / theirs)
+    ours = min(_seconds_each(in_main_thread, spread(n_items, 8 if cached.has_threads else 4)) for _ in range(2))
+    if ours * n_items < _NEGLIGIBLE:
+        return 0, 0
+    theirs = min(_seconds_each(lambda some: list(map(stock.do_item, some)), spread(n_items, 4)) for _ in range(2))
+    return ours * n_items, ours / theirs
 
 
-def _workers(cached: CachedLoader, stock: DataLoader, planned: Planned) -> int:
-    asked = worker_settings(stock).num_workers
-    at_once = min(asked, math.ceil(Machine().cores))
-    if at_once < 2 or planned.store is None or planned.route is None:
-        return 0
-    question = f"workers {digest([planned.route.division.recipe.key(), list(map(type, steps_of(stock))), at_once])}"
-    if (needed := planned.store.checked.get(question)) is None:
+def _workers(cached: CachedLoader, stock: DataLoader, planned: Planned) -> int | None:
+    "How many workers `cached` needs to be ahead of `stock`; `None` if it is slower even with all of them."
+    if planned.store is None or planned.route is None:
+        return None
+    question = f"speed {digest([planned.route.division.recipe.key(), list(map(type, steps_of(stock)))])}"
+    if (answer := planned.store.checked.get(question)) is None:
         try:
-            with Draws(steps_of(stock)).undone():
-                needed = _needed_workers(cached, stock, at_once)
+            with DrawWatch(steps_of(stock)).undone():
+                answer = _share_of_stock(cached, planned.route, stock)
         except Exception:  # the epoch reports such an item, or skips it
             return 0
-        planned.store.checked.set(question, needed)
-    return min(needed, asked)
+        planned.store.checked.set(question, answer)
+    (seconds, share), asked = answer, worker_settings(stock).num_workers
+    if share > 1.2:  # beyond the noise of so short a trial
+        return None
+    needed = share * min(asked, math.ceil(Machine().cores))
+    return min(math.ceil(1.25 * needed), asked) if needed > 1 and seconds - seconds / needed > _NEGLIGIBLE else 0
 
 # %% ../../nbs/api/vision/cached_dls.ipynb #158b2242
 def check_cacheable(dl: Any) -> None:
@@ -114,7 +123,10 @@ def cached_loader(dl: DataLoader, cache: ItemCache, drops: bool) -> tuple[DataLo
     if planned.route is None:
         return stock, dropped
     cached = with_cache(stock, cache)
-    if n_workers := _workers(cached, stock, planned):
+    if (n_workers := _workers(cached, stock, planned)) is None:
+        say("cache_items: The loader stays as it was, because the store did not make it faster.")
+        return stock, dropped
+    if n_workers:
         worker_settings(cached).num_workers = n_workers
         say(f"cache_items: The loader keeps {count(n_workers, 'worker')}, for the transforms that run in every epoch.")
     return cached, dropped
@@ -136,7 +148,7 @@ def trial_loader(dl: DataLoader, positions: list[int]) -> Iterator[Any]:
     check_cacheable(dl)
     if isinstance(dl, CachedLoader):
         raise ValueError("The loader is cached already.")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as path, Draws(steps_of(dl)).undone():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as path, DrawWatch(steps_of(dl)).undone():
         cache = ItemCache(path, "", n_workers=0, is_quiet=True)
         some = with_cache(_subset(dl, positions), cache)
         if some._route is None:

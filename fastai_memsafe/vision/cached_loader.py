@@ -12,6 +12,7 @@ from copy import copy, deepcopy
 from functools import cache
 from itertools import islice, tee
 from multiprocessing.context import get_spawning_popen
+from types import MethodType
 from typing import Any
 
 from fastai.data.core import Datasets, TfmdDL, TfmdLists
@@ -25,7 +26,7 @@ from ..base.limits import Machine
 from ..loading.indexed import BatchReader, has_own
 from .item_cache import ItemCache
 from .known_steps import active
-from .routes import Route
+from .routes import ItemRoute
 from .tuned_batches import TunedBatches
 
 # %% ../../nbs/api/vision/cached_loader.ipynb #4ee4f9c5
@@ -34,7 +35,7 @@ _MOST_THREADS = 16
 
 class _Loading(BatchReader, DataLoader):
     _cache: ItemCache | None = None
-    _route: Route | None = None
+    _route: ItemRoute | None = None
     _n_threads = 0  # 0 if batches are made item by item
 
     @property
@@ -139,7 +140,13 @@ def _state_for(dl: DataLoader, owner: DataLoader, n_workers: int) -> dict[str, A
     settings = copy(worker_settings(dl))
     vars(settings).update(d=owner, default=owner, dataset=settings, num_workers=n_workers)
     ours = ("_cache", "_route", "_n_threads", "_stock_workers", "it")
-    return {name: value for name, value in vars(dl).items() if name not in ours} | {"fake_l": settings}
+    state = {name: value for name, value in vars(dl).items() if name not in ours} | {"fake_l": settings}
+    for name, method in vars(dl).items():
+        if isinstance(method, MethodType) and method.__self__ is dl:  # as `show_batch(unique=True)` leaves one
+            state[name] = MethodType(method.__func__, owner)
+            if method.__func__ is getattr(type(dl), name, None):
+                del state[name]
+    return state
 
 # %% ../../nbs/api/vision/cached_loader.ipynb #4dfe6721
 def stock_copy(dl: DataLoader) -> DataLoader:

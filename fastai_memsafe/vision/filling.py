@@ -7,7 +7,6 @@ __all__ = ['Filling']
 
 # %% ../../nbs/api/vision/filling.ipynb #d8d80f62
 import time
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +22,14 @@ from ..base.folders import ResultFolder
 from ..base.sizes import MB
 from ..loading.position import describe_item
 from ..loading.scans import spread
+from ..loading.steps import size_of
 from ..store.dispatch import Dispatcher
 from ..store.reuse import Build, Cause, Mismatch
-from .item_store import Appender, ItemStore, Made, Shelf, read_record, search
-from .lookup import Wanted, orders_for
-from .recipes import Recipe, from_larger
-from .record_maker import Order, RecordMaker
-from .shrinking import images_in
+from .item_store import Appender, ItemStore, Made, Shelf
+from .lookup import Wanted, requests_for
+from .recipes import Recipe
+from .record_maker import RecordMaker, Request
+from .shortcuts import Larger, moved_files, related_recipes
 
 # %% ../../nbs/api/vision/filling.ipynb #98b76cde
 @dataclass
@@ -49,6 +49,7 @@ class Filling(Build[ItemStore]):
         self.recipe = self.wanted.division.recipe
         self.key = self.recipe.key()
         self.errors: dict[int, str] = {}  # By the item's name
+        self._has_run = False
         self._places: dict[tuple[str, int], np.ndarray | None] = {}
 
     def places_in(self, store: ItemStore, key: str) -> np.ndarray | None:
@@ -57,7 +58,7 @@ class Filling(Build[ItemStore]):
             return None
         state = store.recipes[key]["column"], len(shelf.opened)
         if state not in self._places:
-            self._places[state] = self.wanted.rows_on(shelf)
+            self._places[state] = self.wanted.rows_on(shelf, replays=not self._has_run)
         return self._places[state]
 
     def mismatch(self, store: ItemStore) -> Mismatch | None:
@@ -72,17 +73,24 @@ class Filling(Build[ItemStore]):
         if shelf is None or places is None:
             shelf, places = None, np.full(len(self.wanted.names), -1)
         todo = _each_once(self.wanted.names, np.flatnonzero(places < 0))
-        moved = _moved(self.wanted, shelf, todo) if shelf else {}
+        moved = moved_files(self.wanted, shelf, todo) if shelf else np.full(len(todo), -1)
         if shelf and _is_mostly_stale(shelf, self.wanted.names[todo], moved):
-            shelf, moved, todo = None, {}, _each_once(self.wanted.names, np.arange(len(places)))
-        about = {"source": self.location, "about": _about(self.recipe), "loading": self.recipe.loading_key()}
-        about["is_lossy"] = bool(self.recipe.codec.quality)  # type: ignore[assignment]
-        with closing(Appender(folder, store.manifest if store else {}, self.key, shelf is None, **about)) as appender:
-            for position, row in moved.items():
-                made, place = Made(content=int(row["content"])), (row["start"], row["size"])
-                appender.add(self.wanted.names[position], self.wanted.stamps[position], made, place)
-            _Making(self, appender, store).store(todo[~np.isin(todo, list(moved))])
+            shelf, todo = None, _each_once(self.wanted.names, np.arange(len(places)))
+        about = {
+            "about": _about(self.recipe),
+            "loading": self.recipe.loading_key(),
+            "quality": self.recipe.codec.quality,
+        }
+        manifest = store.manifest if store else {}
+        with closing(Appender(folder, manifest, self.key, shelf is None, source=self.location, **about)) as appender:
+            if shelf:
+                for position, row in zip(todo[moved >= 0], shelf.rows[moved[moved >= 0]], strict=True):
+                    made, place = Made(content=row["content"]), (row["start"], row["size"])
+                    appender.add(self.wanted.names[position], self.wanted.stamps[position], made, place)
+                todo = todo[moved < 0]
+            _Making(self, appender, store).store(todo)
             appender.publish()
+        self._has_run = True
 
 # %% ../../nbs/api/vision/filling.ipynb #acb00be9
 def _each_once(names: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -90,23 +98,8 @@ def _each_once(names: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return np.sort(positions[np.unique(names[positions], return_index=True)[1]])
 
 
-def _moved(wanted: Wanted, shelf: Shelf, positions: np.ndarray) -> dict[int, Any]:
-    "For those of `positions` whose files have the bytes of a stored item's, that item's row."
-    recipe, found = wanted.division.recipe, {}
-    rows = np.sort(shelf.rows, order="content") if recipe.is_known else shelf.rows[:0]
-    contents = np.ascontiguousarray(rows["content"])
-    for position in positions.tolist() if len(rows) else ():
-        with suppress(OSError):  # it is reported when the item is loaded
-            content = recipe.content_of_files(wanted.division.entries([position])[0])
-            if content and (place := search(contents, [content])[0]) >= 0:
-                found[position] = rows[place]
-    return found
-
-
-def _is_mostly_stale(shelf: Shelf, replaced: np.ndarray, moved: dict[int, Any]) -> bool:
-    kept = np.concatenate(
-        [shelf.rows[~np.isin(shelf.names, replaced)], np.array(list(moved.values()), shelf.rows.dtype)]
-    )
+def _is_mostly_stale(shelf: Shelf, replaced: np.ndarray, moved: np.ndarray) -> bool:
+    kept = np.concatenate([shelf.rows[~np.isin(shelf.names, replaced)], shelf.rows[moved[moved >= 0]]])
     return 2 * kept["size"][np.unique(kept["start"], return_index=True)[1]].sum() < len(shelf.data)
 
 
@@ -137,11 +130,13 @@ class _Making:
         check_space(self.appender.folder.path, size * len(todo), _NO_ROOM)
         for position, made in sample.items():
             self._add(position, made)
-        todo, larger = np.delete(todo, picked), _larger_shelf(self.filling, self.earlier, sample)
-        n_items = max(min(4 * MB // max(size, 1), 64, len(todo) // (4 * self.filling.dispatcher.width())), 1)
+        todo, larger = np.delete(todo, picked), self._larger(sample)
+        size = max(size, size_of(self.wanted.division.entries(list(sample)[:1])), 1)  # entries travel too
+        n_items = max(min(4 * MB // size, 64, len(todo) // (4 * self.filling.dispatcher.width())), 1)
         parts = [todo[start : start + n_items] for start in range(0, len(todo), n_items)]
-        maker = RecordMaker(self.filling.recipe, larger[0].data if larger else None)
-        results = self.filling.dispatcher.map(maker, self._orders(parts, larger), self.appender.folder.path)
+        maker = RecordMaker(self.filling.recipe, larger.shelf.data if larger else None)
+        tasks = (self._requests(part.tolist(), larger) for part in parts)
+        results = self.filling.dispatcher.map(maker, tasks, self.appender.folder.path)
         published, done = time.monotonic(), 0
         with closing(results), Progress(shown=bool(parts)) as progress:
             for part, records in zip(parts, results, strict=True):
@@ -153,14 +148,18 @@ class _Making:
                     self.appender.publish()
                     published = time.monotonic()
 
-    def _orders(self, parts: list[np.ndarray], larger: tuple[Shelf, np.ndarray] | None) -> Iterator[list[Order]]:
-        for part in parts:
-            orders = orders_for(self.wanted.division, part.tolist())
-            yield (
-                [_with_larger(o, larger[0], larger[1][p]) for o, p in zip(orders, part, strict=True)]
-                if larger
-                else orders
-            )
+    def _larger(self, sample: dict[int, Made]) -> Larger | None:
+        store: Any = self.earlier
+        recipe = self.filling.recipe
+        for key in related_recipes(store, recipe) if store else ():
+            places = self.filling.places_in(store, key)
+            if places is not None and (larger := Larger(store.shelf(key), places)).gives(recipe, sample):
+                return larger
+        return None
+
+    def _requests(self, positions: list[int], larger: Larger | None) -> list[Request]:
+        requests = requests_for(self.wanted.division, positions)
+        return list(map(larger.added_to, requests, positions)) if larger else requests
 
     def _add(self, position: int, made: Made | None) -> None:
         if made is not None:
@@ -168,12 +167,12 @@ class _Making:
 
     def _made_here(self, position: int) -> Made | None:
         "The item as this process makes it, which may have settings that a worker lacks. `None` if it is dropped."
-        (order,) = orders_for(self.wanted.division, [position])
-        if (made := self.maker([order])[0]) is not None:
+        (request,) = requests_for(self.wanted.division, [position])
+        if (made := self.maker([request])[0]) is not None:
             return made
         try:
             self.filling.dataset[position]  # for the error as fastai would raise it
-            return self.maker.make(order)
+            return self.maker.make(request)
         except SkipItemException:
             return Made()
         except Exception as error:
@@ -193,37 +192,4 @@ def _unreadable(item: str, problem: str, error: Exception) -> str:
     return (
         f"Item {item} cannot be loaded ({problem.rstrip('.')}). {repair}, or pass on_error='drop' to leave out all "
         "such items. The same call then goes on from here."
-    )
-
-
-def _with_larger(order: Order, shelf: Shelf, place: int) -> Order:
-    if place < 0 or not (row := shelf.rows[place])["size"]:
-        return order
-    source = Made(b"", int(row["content"]), shelf.opened[shelf.numbers[place]])
-    return order._replace(larger=(int(row["start"]), int(row["size"]), source))
-
-
-def _larger_shelf(filling: Filling, store: ItemStore | None, sample: dict[int, Made]) -> tuple[Shelf, Any] | None:
-    "A shelf from which the records of the `sample` come out within 1 of 255, and each item's place on it."
-    recipe, loading = filling.recipe, filling.recipe.loading_key()
-    if store is None or recipe.shrink is None or recipe.codec.quality:
-        return None
-    for key, other in store.recipes.items():
-        is_related = key != filling.key and other["loading"] == loading and not other["is_lossy"]
-        if not is_related or (places := filling.places_in(store, key)) is None:
-            continue
-        shelf: Any = store.shelf(key)
-        rows = [(made, shelf.rows[places[p]]) for p, made in sample.items() if places[p] >= 0 and made.record]
-        pairs = [(made, read_record(shelf.data, row["start"], row["size"])) for made, row in rows if row["size"]]
-        gaps = [_gap(recipe, made.record, small) for made, data in pairs if (small := from_larger(recipe, data))]
-        if gaps and np.mean(gaps) <= 1:
-            return shelf, places
-    return None
-
-
-def _gap(recipe: Recipe, *records: bytes) -> float:
-    "The mean difference between the pixels of two records."
-    first, second = (images_in(recipe.read(np.frombuffer(bytearray(one), np.uint8))[0]) for one in records)
-    return max(
-        (np.abs(np.array(a, float) - np.array(b, float)).mean() for a, b in zip(first, second, strict=True)), default=0
     )

@@ -25,10 +25,10 @@ from .fields import pipelines_of
 from .filling import Filling
 from .item_store import ItemStore
 from .known_steps import is_known
-from .lookup import Found, Wanted, orders_for
+from .lookup import FoundRecords, Wanted, requests_for
 from .record_maker import RecordMaker, reads_unknown_files
-from .repeatable import Draws
-from .routes import Route
+from .repeatable import DrawWatch
+from .routes import ItemRoute
 
 # %% ../../nbs/api/vision/item_cache.ipynb #9f2a05e3
 def steps_of(dl: DataLoader) -> list[Any]:
@@ -47,7 +47,7 @@ def location_of(loaders: list[DataLoader]) -> str:
 class Planned:
     "A loader's route, and what it was planned for."
 
-    route: Route | None  # `None` if nothing can be stored
+    route: ItemRoute | None  # `None` if nothing can be stored
     objects: list[Any]  # The loader's collections and steps
     settings: str = ""
     errors: dict[int, str] = field(default_factory=dict)  # For the position of each unreadable item
@@ -96,10 +96,10 @@ class ItemCache:
         "The plan for `dl` as it is now. With `drops`, an unreadable item is listed in it, and not raised."
         if planned := next((one for one in self._planned if one.serves(dl)), None):
             return planned
-        with Draws(steps_of(dl)).undone():
+        with DrawWatch(steps_of(dl)).undone():
             planned = self._plan(dl, drops)
         planned.settings = _settings(dl, planned.route.division if planned.route else None)
-        self._planned = [planned, *self._planned[:3]]
+        self._planned = [planned, *self._planned[:7]]
         return planned
 
     def _plan(self, dl: DataLoader, drops: bool) -> Planned:
@@ -119,16 +119,17 @@ class ItemCache:
         shelf, places = store.shelf(filling.key), filling.places_in(store, filling.key)
         failed = np.flatnonzero(np.isin(wanted.names, list(filling.errors))).tolist()
         errors = {position: filling.errors[int(wanted.names[position])] for position in failed}
-        if shelf is None or places is None:
-            self._say("The items load as before, because loading the same item twice gave different results.")
+        if shelf is None or places is None:  # no item could be loaded
             return Planned(None, _objects(dl), errors=errors)
-        return Planned(Route(division, Found(division, shelf, places)), _objects(dl), errors=errors, store=store)
+        return Planned(
+            ItemRoute(division, FoundRecords(division, shelf, places)), _objects(dl), errors=errors, store=store
+        )
 
     def _salt_for(self, division: Division) -> str:
         "A salt that no earlier call had, if an earlier call's records cannot be checked."
         maker = RecordMaker(division.recipe)
-        orders = orders_for(division, spread(len(division.fields[0].pipeline), 2))
-        if not any(reads_unknown_files(maker, order) for order in orders):
+        requests = requests_for(division, spread(len(division.fields[0].pipeline), 2))
+        if not any(reads_unknown_files(maker, request) for request in requests):
             return ""
         if not self._salt:
             self._salt = secrets.token_hex(8)

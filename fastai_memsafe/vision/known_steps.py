@@ -36,7 +36,8 @@ from ..identity.bytecode import is_installed
 from ..identity.settings import functions_in
 
 # %% ../../nbs/api/vision/known_steps.ipynb #11ae0173
-KEEP_PIXELS = (ToTensor, PointScaler, BBoxLabeler, AddMaskCodes)  # None of these moves or changes a pixel
+KEEP_PIXELS = (ToTensor, PointScaler)  # Neither moves or changes a pixel
+_ONLY_DECODE = (BBoxLabeler, AddMaskCodes)
 FLIPS = (FlipItem, DihedralItem)
 RESIZES = (Resize, RandomResizedCrop, RatioResize)
 CROPS = (RandomCrop, CropPad)
@@ -73,6 +74,6 @@ def active(steps: Iterable[Transform], split_idx: int | None) -> list[Transform]
 
     def is_idle(step: Transform) -> bool:
         is_elsewhere = step.split_idx not in (None, split_idx) and type(step).__call__ in usual_calls
-        return is_elsewhere or _only_function(step) is noop
+        return is_elsewhere or _only_function(step) is noop or is_known(step, _ONLY_DECODE)
 
     return [step for step in steps if not is_idle(step)]

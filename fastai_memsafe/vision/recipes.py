@@ -23,7 +23,7 @@ from ..identity.stamps import file_digest
 from ..store.file_table import number_for
 from .fields import is_known_loading
 from .known_steps import is_known, opened_class
-from .records import Codec, Record
+from .records import Codec, RecordReader
 from .shrinking import Shrink, Size, images_in, open_shrunk, shrunk
 
 # %% ../../nbs/api/vision/recipes.ipynb #93a1224b
@@ -72,12 +72,9 @@ class Recipe:
         are_files = self.is_known and all(isinstance(entry, str | os.PathLike) for entry in entries)
         return number_for(list(map(file_digest, entries))) if are_files else None
 
-    def content(self, entries: Sequence) -> int:
-        return self.content_of_files(entries) or number_for(digest(self.load(entries)))
-
     def read(self, data: np.ndarray) -> tuple[Any, list[Size]]:
         "The value in a record, and the full size of each of its images."
-        record = Record(data, self.codec.classes)
+        record = RecordReader(data, self.codec.classes)
         value, sizes = record.value(record.header)
         return value, [(w, h) for w, h in sizes.tolist()] or [image.size for image in images_in(value)]
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fastai.vision.augment import DihedralItem, RandomResizedCrop, RatioResize, ResizeMethod
-from fastai.vision.core import AddMaskCodes, BBoxLabeler, PILBase, PILMask, PointScaler, TensorPoint
+from fastai.vision.core import PILBase, PILMask, PointScaler, TensorPoint
 from fasttransform import Transform
 from PIL import Image
 from PIL.Image import Resampling
@@ -67,8 +67,7 @@ class Shrink:
 # %% ../../nbs/api/vision/shrinking.ipynb #51851c29
 def shrink_for(steps: list[Transform]) -> Shrink | None:
     "How far images may be shrunk before they go through these item transforms; `None` if not at all."
-    any_size = (*FLIPS, PointScaler, BBoxLabeler, AddMaskCodes)
-    first = next((number for number, step in enumerate(steps) if not is_known(step, any_size)), None)
+    first = next((number for number, step in enumerate(steps) if not is_known(step, (*FLIPS, PointScaler))), None)
     if first is None or not is_known(step := steps[first], RESIZES):
         return None
     if isinstance(step, RatioResize):

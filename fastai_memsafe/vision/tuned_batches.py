@@ -26,7 +26,7 @@ from ..base.sizes import MB
 from .fields import Field
 from .item_store import announce_records, read_record
 from .known_steps import LABELS, is_known
-from .routes import Route
+from .routes import ItemRoute
 from .tuned_route import TunedRoute
 
 # %% ../../nbs/api/vision/tuned_batches.ipynb #3572218d
@@ -78,7 +78,7 @@ class _Buffers:
 class TunedBatches:
     "One pass over batches of a `route` that is `tuned`, on `n_threads` threads."
 
-    def __init__(self, route: Route, tuned: TunedRoute, seed: int, n_threads: int) -> None:
+    def __init__(self, route: ItemRoute, tuned: TunedRoute, seed: int, n_threads: int) -> None:
         self.route, self.tuned, self.seed, self.n_threads = route, tuned, seed, n_threads
         self.buffers = _Buffers()
         split_idx = route.division.recipe.split_idx

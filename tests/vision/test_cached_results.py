@@ -220,8 +220,11 @@ def test_masks_points_and_boxes_stay_on_their_pixels(tmp_path, steps):
     def both(name, blocks, get_y, **block):
         stock = loaders(images, steps, (ImageBlock, *blocks), get_y=get_y, **block)
         dls = cached(stock, tmp_path / name)
+        routes = [dl._route for dl in dls.loaders]
+        dls.show_batch(max_n=1)
         assert max(max(stored_sizes(dls.train))) < 200
         assert_same_batches(dls.valid, stock.valid)
+        assert [dl._route for dl in dls.loaders] == routes  # nothing was planned again
         return dls.train
 
     masked = both("a", [MaskBlock(["no", "yes"])], lambda file: tmp_path / "masks" / file.name)

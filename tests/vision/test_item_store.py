@@ -136,7 +136,7 @@ from fastai_memsafe.vision import filling, item_store
 filling._PUBLISH_SECONDS, add, added = 0, item_store.Appender.add, []
 def add_and_die(*args):
     added.append(add(*args))
-    if len(added) == 30:
+    if len(added) == 40:
         args[0]._writer.finish()
         os._exit(9)
 item_store.Appender.add = add_and_die
@@ -149,7 +149,7 @@ def test_a_killed_build_goes_on(tmp_path, store, made):
     killed = subprocess.run([sys.executable, "-c", KILLED, photos, store], cwd=Path(__file__).parent)
     assert killed.returncode == 9
     assert_like_stock(cached(loaders(photos), store), loaders(photos))
-    assert 30 < len(made) < 40
+    assert 20 < len(made) < 30
     ItemStore(store).verify()
 
 
@@ -191,7 +191,7 @@ def test_a_disk_that_is_too_small_is_refused_first_and_quality_helps(photos, sto
     stock = loaders(photos, Resize(96))
     with pytest.raises(OSError, match=r"needs \d+ KB\. Pass quality=90"):
         cached(stock, store)
-    assert size_of(store) == 0
+    assert size_of(store) < 250_000  # the validation set
     assert_like_stock(cached(stock, store, quality=90), stock)
 
 
@@ -203,7 +203,7 @@ def test_an_unreadable_image_is_named_or_dropped(tmp_path, store, n_workers):
     good = bad[1].read_bytes()
     bad[0].write_bytes(b"no image")
     bad[1].write_bytes(good[:700])
-    with pytest.raises(ValueError, match=f"{bad[0].name}.*on_error='drop'"):
+    with pytest.raises(ValueError, match=f"{bad[1].name}.*on_error='drop'"):
         cache_items(stock, store, n_workers=n_workers)
     dls = cache_items(stock, store, n_workers=n_workers, on_error="drop")
     assert [Path(name) for name, _ in dls.dropped] == bad and len(stock.valid.items) == 20
@@ -219,6 +219,17 @@ def test_an_image_past_the_limit_of_pixels_is_named(photos, store, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 50_000)
     with pytest.raises(ValueError, match=f"{huge.name}.*limit of 100000 pixels.*MAX_IMAGE_PIXELS"):
         cached(stock, store)
+
+
+def test_rounding_does_not_cost_the_store(store, made, monkeypatch):
+    def load(number):
+        return np.arange(2000.0) + number + float(os.getenv("NOISE"))
+
+    for noise, n_made in [("0", 12), ("1e-9", 0), ("1", 12)]:
+        monkeypatch.setenv("NOISE", noise)
+        made.clear()
+        cached(by_number(load), store)
+        assert len(set(made) - {0, 11}) == max(n_made - 2, 0)
 
 
 @pytest.mark.posix
