@@ -223,13 +223,14 @@ def test_an_image_past_the_limit_of_pixels_is_named(photos, store, monkeypatch):
 
 def test_rounding_does_not_cost_the_store(store, made, monkeypatch):
     def load(number):
-        return np.arange(2000.0) + number + float(os.getenv("NOISE"))
+        return np.linspace(number, 2000, 2000)
 
-    for noise, n_made in [("0", 12), ("1e-9", 0), ("1", 12)]:
-        monkeypatch.setenv("NOISE", noise)
+    linspace = np.linspace
+    for noise, n_made in [(0, 12), (1e-9, 0), (1, 12)]:  # as if NumPy had changed
+        monkeypatch.setattr(np, "linspace", lambda *args, noise=noise: linspace(*args) + noise * (args[2] == 2000))
         made.clear()
         cached(by_number(load), store)
-        assert len(set(made) - {0, 11}) == max(n_made - 2, 0)
+        assert len(set(made) - {0, 11}) == max(n_made - 2, 0)  # two items are tried in any case
 
 
 @pytest.mark.posix
