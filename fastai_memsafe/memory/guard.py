@@ -29,6 +29,7 @@ from ..base.followed_fits import FollowsFits
 from ..base.limits import Machine
 from ..base.ranks import WHOLE, Share, current_share
 from ..base.sizes import MB, parse_size
+from ..identity.bytecode import vars_of
 from ..loading.adapters import adapt
 from ..loading.epoch import Stats
 from ..loading.lost_workers import UnloadableBatch
@@ -228,7 +229,7 @@ class GuardEvents(FollowsFits):
         _last_guards[self.learn] = twin = copy(guards[-1])
         twin.learn = None
         for guard in (*guards, twin):
-            vars(guard)["_record"] = self._record
+            vars_of(guard)["_record"] = self._record
         _add_columns(self.learn)
 
     def before_train(self) -> None:

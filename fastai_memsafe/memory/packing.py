@@ -114,7 +114,7 @@ def pack_items(
             raise TypeError(f"`pack_items` takes a `DataLoaders` or a loader, but got a {type(dl).__name__}.")
         _pack_loader(dl)
         if adapt(dl).is_fastai and "get_idxs" not in vars(dl) and not adapt(dl).is_ours:
-            dl.get_idxs = MethodType(get_idxs, dl)
+            vars(dl)["get_idxs"] = MethodType(get_idxs, dl)
     if left := max(map(loose_items, loaders), default=0):
         warnings.warn(
             f"Lists or columns of up to {left:,} items were left as they are, and workers will still copy them. "

@@ -25,7 +25,7 @@ from fastai.vision.all import (
 )
 from image_samples import assert_same_batches, loaders, sorted_files, tiny_model
 
-from fastai_memsafe.all import Checkpoints, MemoryGuard, cache_items
+from fastai_memsafe.all import Checkpoints, MemoryGuard, cache_items, pack_items
 from fastai_memsafe.loading import caching
 
 
@@ -125,6 +125,14 @@ def test_a_weighted_loader_keeps_its_class_and_its_weights(photos, store):
     weighted = stock.train.new(cls=WeightedDL, wgts=[int(label) for _, label in stock.train_ds])
     dl = cache_items(weighted, store, n_workers=0)
     assert isinstance(dl, WeightedDL) and dl.has_threads and all(y.min() == 1 for _, y in dl)
+
+
+@pytest.mark.parametrize("is_packed_first", [False, True])
+def test_packed_items(photos, store, is_packed_first):
+    stock, dls = loaders(photos), loaders(photos)
+    dls = cache_items(pack_items(dls), store) if is_packed_first else pack_items(cache_items(dls, store))
+    assert_same_batches(dls.valid, stock.valid)
+    assert dls.valid.has_threads
 
 
 def test_copies(photos, store):
