@@ -206,3 +206,12 @@ def test_a_global_that_the_activation_reads_counts_for_predictions(tmp_path, mon
     monkeypatch.setitem(SETTINGS, "temperature", 2.0)
     with pytest.raises(ValueError, match="`act`"):
         learn.get_preds_streamed(act=tempered, reducer=ToDisk(tmp_path / "out", resume=True))
+
+
+def test_a_transform_counts_with_what_its_method_is_bound_to():
+    from fastai.vision.all import PILImage, PILImageBW, Transform
+
+    assert (
+        digest(Transform(PILImage.create)) == digest(Transform(PILImage.create)) != digest(Transform(PILImageBW.create))
+    )
+    assert digest(Transform({"a": 1}.get)) != digest(Transform({"a": 2}.get))

@@ -125,8 +125,8 @@ def _object_parts(value: Any) -> Any:
         return [[digest(batch.to_pandas()) for batch in batches], value.format]
     if _is_a(value, "functools._lru_cache_wrapper"):
         return value.__wrapped__
-    if type(value).__module__.startswith("plum"):
-        return functions_in(value)
+    if type(value).__module__.startswith("plum"):  # a transform's functions, which may be bound to a class or an object
+        return [method.implementation for method in getattr(value, "methods", ())]
     try:
         reduced = [*value.__reduce_ex__(4), None]
     except Exception:  # a lock, a socket, or another thing that belongs to one process

@@ -24,7 +24,6 @@ from ..base.internals import worker_settings
 from ..base.limits import Machine
 from ..base.sizes import count
 from ..identity.hashing import digest
-from ..loading.items import items_of
 from ..loading.scans import spread
 from .cached_loader import CachedLoader, stock_copy, why_uncacheable, with_cache
 from .fields import pipelines_of
@@ -48,17 +47,16 @@ def _subset(dl: DataLoader, kept: list[int]) -> DataLoader:
     return subset
 
 
-def _without(dl: DataLoader, errors: dict[int, str]) -> tuple[DataLoader, list[tuple[Any, str]]]:
+def _without(dl: DataLoader, errors: dict[int, tuple[Any, str]]) -> tuple[DataLoader, list[tuple[Any, str]]]:
     "`dl` without the items that have `errors`, and the name and the error of each."
-    items = items_of(dl.dataset)
-    dropped = [(items.name(position), error) for position, error in errors.items()]
+    dropped = list(errors.values())
     known = [cls.get_idxs for cls in (DataLoader, WeightedDL, PartialDL)]
     if "get_idxs" in vars(dl) or type(dl).get_idxs not in known:
         raise ValueError(
             f"{dropped[0][0]} cannot be loaded, and cannot be dropped either, since the loader's own `get_idxs` counts "
             "on the items' positions. Take it out of the items."
         )
-    return _subset(dl, np.setdiff1d(np.arange(len(items)), list(errors)).tolist()), dropped
+    return _subset(dl, np.setdiff1d(np.arange(len(dl.dataset)), list(errors)).tolist()), dropped
 
 # %% ../../nbs/api/vision/cached_dls.ipynb #04f1bdf2
 _NEGLIGIBLE = 1  # The seconds in an epoch that are not worth a process

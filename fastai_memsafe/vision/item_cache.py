@@ -8,7 +8,9 @@ __all__ = ['steps_of', 'location_of', 'Planned', 'ItemCache']
 # %% ../../nbs/api/vision/item_cache.ipynb #0ad2b710
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,13 +22,13 @@ from ..loading.items import items_of
 from ..loading.scans import spread
 from ..store.dispatch import Dispatcher
 from ..store.reuse import obtain_store
+from .dependencies import files_in_code, hides_files
 from .division import Division, NothingToStore, divide, item_transforms
 from .fields import pipelines_of
 from .filling import Filling
 from .item_store import ItemStore
 from .known_steps import is_known
 from .lookup import FoundRecords, Wanted, requests_for
-from .record_maker import RecordMaker, reads_unknown_files
 from .repeatable import DrawWatch
 from .routes import ItemRoute
 
@@ -50,7 +52,7 @@ class Planned:
     route: ItemRoute | None  # `None` if nothing can be stored
     objects: list[Any]  # The loader's collections and steps
     settings: str = ""
-    errors: dict[int, str] = field(default_factory=dict)  # For the position of each unreadable item
+    errors: dict[int, tuple[Any, str]] = field(default_factory=dict)  # By position, an unreadable item's name and error
     store: ItemStore | None = None
 
     def serves(self, dl: DataLoader) -> bool:
@@ -71,7 +73,8 @@ def _settings(dl: DataLoader, division: Division | None) -> str:
 # %% ../../nbs/api/vision/item_cache.ipynb #c001971f
 _UNKNOWN_FILES = (
     "Your loading code reads files that the items do not name, so a change in one would go unnoticed, and each call "
-    "stores the items again. To keep them, have `get_x` return the file's path, and open it in a later step."
+    "stores the items again. To keep them, have `get_x` return a list of the paths of all the item's files, and open "
+    "them in a later step."
 )
 
 
@@ -112,13 +115,14 @@ class ItemCache:
             return Planned(None, _objects(dl))
         wanted = Wanted(division, self._salt_for(division))
         location = self.location or digest(division.recipe.loading)
-        name = os.path.basename(self.location) or "items"
-        filling = Filling(dl.dataset, wanted, name, location, Dispatcher(self.n_workers, self.executor), drops)
+        stem = os.path.basename(self.location) or "items"
+        filling = Filling(dl.dataset, wanted, stem, location, Dispatcher(self.n_workers, self.executor), drops)
         store = obtain_store(filling, self.path, self.overwrite)
         self.overwrite = False
         shelf, places = store.shelf(filling.key), filling.places_in(store, filling.key)
         failed = np.flatnonzero(np.isin(wanted.names, list(filling.errors))).tolist()
-        errors = {position: filling.errors[int(wanted.names[position])] for position in failed}
+        names = [(requests_for(division, [p])[0].paths or [items_of(dl.dataset).name(p)])[0] for p in failed]
+        errors = {p: (name, filling.errors[int(wanted.names[p])]) for p, name in zip(failed, names, strict=True)}
         if shelf is None or places is None:  # no item could be loaded
             return Planned(None, _objects(dl), errors=errors)
         return Planned(
@@ -126,15 +130,18 @@ class ItemCache:
         )
 
     def _salt_for(self, division: Division) -> str:
-        "A salt that no earlier call had, if an earlier call's records cannot be checked."
-        maker = RecordMaker(division.recipe)
-        requests = requests_for(division, spread(len(division.fields[0].pipeline), 2))
-        if not any(reads_unknown_files(maker, request) for request in requests):
+        "What all records depend on. It is new in each call if an earlier call's records cannot be checked."
+        recipe = division.recipe
+        if recipe.is_known:
             return ""
-        if not self._salt:
-            self._salt = secrets.token_hex(8)
-            self._say(_UNKNOWN_FILES)
-        return self._salt
+        for request in requests_for(division, spread(len(division.fields[0].pipeline), 2)):
+            with suppress(Exception):  # it is reported when the item is stored
+                if hides_files(recipe.steps, partial(recipe.load, request.entries), request.paths):
+                    if not self._salt:
+                        self._say(_UNKNOWN_FILES)
+                    self._salt = self._salt or secrets.token_hex(8)
+                    return self._salt
+        return digest(files_in_code(recipe.steps))
 
     def _say(self, text: str) -> None:
         if not self.is_quiet:

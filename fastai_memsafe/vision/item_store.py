@@ -18,7 +18,7 @@ from ..base.arrays import ArrayReader, announce_read, read_into
 from ..base.folders import ResultFolder
 from ..base.sizes import MB, format_size
 from ..store.column_files import ColumnFiles, TailWriter
-from ..store.finished import Store, own_keys, publish
+from ..store.finished import DamagedStore, Store, own_keys, publish
 
 # %% ../../nbs/api/vision/item_store.ipynb #f3d37937
 INDEX = np.dtype(
@@ -54,7 +54,7 @@ class Shelf:
 class ItemStore(Store):
     "The item store in the folder `path`."
 
-    kind = "item store"
+    kind = "cached item store"
     version = 1
 
     def open_columns(self) -> None:
@@ -65,6 +65,10 @@ class ItemStore(Store):
         if key in self.recipes and key not in self._shelves:
             self._shelves[key] = Shelf(self, self.recipes[key]["column"])
         return self._shelves.get(key)
+
+    def damaged(self, names: list[str]) -> DamagedStore:
+        problem = f"The store in {self.path} is damaged: the checksum is wrong for {', '.join(names)}."
+        return DamagedStore(f"{problem} Copy it again, or call cache_items with overwrite=True.")
 
     def facts(self) -> dict[str, Any]:
         def describe(key: str) -> str:

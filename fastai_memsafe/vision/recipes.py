@@ -44,7 +44,8 @@ class Recipe:
 
     def loading_key(self) -> str:
         "The same for recipes that differ only in how they shrink and lay out an image."
-        libraries = [fastai.__version__, PIL.__version__, core.load_image]
+        modes = [cls._open_args for cls in map(opened_class, self.steps) if cls]
+        libraries = [fastai.__version__, PIL.__version__, core.load_image, modes]
         return digest([self.loading, self.is_tuple, self.split_idx, self.baked, self.codec.details, libraries])
 
     def key(self) -> str:

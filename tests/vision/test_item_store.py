@@ -1,5 +1,6 @@
 """The item store is reused where it is right, and only there."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -12,7 +13,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from fastai.vision.all import Datasets, PILImage, Resize, ToTensor, get_image_files
+from fastai.vision.all import (
+    CategoryBlock,
+    Datasets,
+    ImageBlock,
+    PILImage,
+    PILImageBW,
+    Resize,
+    ToTensor,
+    get_image_files,
+)
 from image_samples import assert_same_batches, gap, item, loaders, picture, sorted_files, write_photos
 from PIL import Image
 
@@ -95,7 +105,7 @@ def test_a_file_that_the_users_code_opens_is_watched(tmp_path, store, made):
     np.save(tmp_path / "5.npy", np.full(2000, 99))
     made.clear()
     assert_same_batches(cached(stock, store), stock)
-    assert set(made) - {0, 11} == {5}
+    assert made == [5]
 
 
 @pytest.mark.linux
@@ -116,6 +126,58 @@ def test_items_from_files_that_cannot_be_seen_are_stored_again(tmp_path, store, 
     for _ in range(3):
         assert_same_batches(cached(stock, store), stock)
     assert "each call stores the items again" in capsys.readouterr().out and size_of(store) <= 2 * before
+
+
+def test_another_image_class_has_its_own_records(photos, store):
+    for cls in (PILImage, PILImageBW, PILImage):
+        stock = loaders(photos, blocks=(ImageBlock(cls), CategoryBlock))
+        assert_like_stock(cached(stock, store), stock)
+
+
+@pytest.mark.parametrize("way", ["exists", "glob", "table", "table for each"])
+def test_a_file_that_is_looked_for_or_read_once_is_watched(tmp_path, store, way):
+    (folder := tmp_path / "notes").mkdir()
+    for name in ("all", "0", "1"):
+        (folder / f"{name}.txt").write_text("0")
+
+    @functools.cache
+    def note(name):
+        return int((folder / name).read_text())
+
+    extra = {
+        "exists": lambda number: (folder / f"{number}.new").exists(),
+        "glob": lambda number: len(list(folder.glob(f"{number}.n*"))),
+        "table": lambda number: note("all.txt") * (number == 5),
+        "table for each": lambda number: note(f"{number % 2}.txt") * (number == 5),
+    }[way]
+    stock = by_number(lambda number: np.full(2000, number + extra(number)))
+    before = list(cached(stock, store))
+    for name in ("5.new", "all.txt", "1.txt"):
+        (folder / name).write_text("70")
+    note.cache_clear()
+    assert_same_batches(cached(stock, store), stock)
+    assert not torch.equal(before[1][0], list(stock)[1][0])
+
+
+@pytest.mark.linux
+def test_an_unseen_file_beside_a_named_one_and_the_remedy(tmp_path, store, capsys):
+    def read(file):
+        fd = os.open(file, os.O_RDONLY)
+        data = os.read(fd, 40_000)
+        os.close(fd)
+        return np.frombuffer(data, np.int32)
+
+    files = [tmp_path / f"{number}.rgb" for number in range(6)]
+    for number, file in enumerate([*files, *(file.with_suffix(".nir") for file in files)]):
+        np.full(10_000, number, np.int32).tofile(file)
+    hidden = [lambda file: read(file) + read(file.with_suffix(".nir"))]
+    named = [lambda file: [file, file.with_suffix(".nir")], lambda both: read(both[0]) + read(both[1])]
+    for shade, steps in enumerate([hidden, named]):
+        stock = Datasets(files, [steps]).dataloaders(2, shuffle=False, num_workers=0).train
+        cached(stock, store)
+        np.full(10_000, 50 + shade, np.int32).tofile(tmp_path / "2.nir")
+        assert_same_batches(cached(stock, store), stock)
+        assert ("stores the items again" in capsys.readouterr().out) == (steps is hidden)
 
 
 def test_edited_code_gets_its_own_records_and_old_ones_go(store):
@@ -230,7 +292,7 @@ def test_rounding_does_not_cost_the_store(store, made, monkeypatch):
         monkeypatch.setattr(np, "linspace", lambda *args, noise=noise: linspace(*args) + noise * (args[2] == 2000))
         made.clear()
         cached(by_number(load), store)
-        assert len(set(made) - {0, 11}) == max(n_made - 2, 0)  # two items are tried in any case
+        assert len(made) == n_made
 
 
 @pytest.mark.posix
