@@ -7822,6 +7822,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_memsafe/vision/dependencies.py'),
                                                     'fastai_memsafe.vision.dependencies._Walk._spell': ( 'api/vision/dependencies.html#_walk._spell',
                                                                                                          'fastai_memsafe/vision/dependencies.py'),
+                                                    'fastai_memsafe.vision.dependencies._bytes_to_read': ( 'api/vision/dependencies.html#_bytes_to_read',
+                                                                                                           'fastai_memsafe/vision/dependencies.py'),
                                                     'fastai_memsafe.vision.dependencies._noting': ( 'api/vision/dependencies.html#_noting',
                                                                                                     'fastai_memsafe/vision/dependencies.py'),
                                                     'fastai_memsafe.vision.dependencies.files_in_code': ( 'api/vision/dependencies.html#files_in_code',

@@ -99,5 +99,11 @@ def hides_files(steps: list[Transform], load: Callable[[], object], named: list[
     with watching_files() as second:
         n_read = bytes_read_by(load)
     known = second | set(map(os.path.abspath, named)) | {os.path.abspath(path) for path, _ in files_in_code(steps)}
-    sizes = [os.path.getsize(path) for path in known if os.path.isfile(path)]
-    return any(map(os.path.isfile, first - known)) or n_read > sum(size + min(size, _READ_TWICE) for size in sizes)
+    return any(map(os.path.isfile, first - known)) or n_read > sum(map(_bytes_to_read, filter(os.path.isfile, known)))
+
+
+def _bytes_to_read(path: str) -> int:
+    "The most that reading the file once may count as. OpenCV goes over some formats twice, so it is asked."
+    size, cv2 = os.path.getsize(path), sys.modules.get("cv2")
+    by_opencv = bytes_read_by(lambda: cv2.imread(path)) if cv2 and cv2.haveImageReader(path) else 0
+    return max(size, by_opencv) + min(size, _READ_TWICE)
