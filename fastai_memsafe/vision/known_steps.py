@@ -9,6 +9,8 @@ __all__ = ['KEEP_PIXELS', 'FLIPS', 'RESIZES', 'CROPS', 'LABELS', 'is_known', 'op
 from collections.abc import Iterable
 from typing import Any
 
+import fastai.imports
+import fastcore.imports
 from fastai.data.transforms import (
     Categorize,
     EncodedMultiCategorize,
@@ -29,7 +31,6 @@ from fastai.vision.augment import (
     Resize,
 )
 from fastai.vision.core import AddMaskCodes, BBoxLabeler, PILBase, PointScaler
-from fastcore.imports import noop
 from fasttransform import ItemTransform, Transform
 
 from ..identity.bytecode import is_installed
@@ -37,6 +38,7 @@ from ..identity.settings import functions_in
 
 # %% ../../nbs/api/vision/known_steps.ipynb #11ae0173
 KEEP_PIXELS = (ToTensor, PointScaler)  # Neither moves or changes a pixel
+_NOOPS = (fastai.imports.noop, fastcore.imports.noop)
 _ONLY_DECODE = (BBoxLabeler, AddMaskCodes)
 FLIPS = (FlipItem, DihedralItem)
 RESIZES = (Resize, RandomResizedCrop, RatioResize)
@@ -74,6 +76,6 @@ def active(steps: Iterable[Transform], split_idx: int | None) -> list[Transform]
 
     def is_idle(step: Transform) -> bool:
         is_elsewhere = step.split_idx not in (None, split_idx) and type(step).__call__ in usual_calls
-        return is_elsewhere or _only_function(step) is noop or is_known(step, _ONLY_DECODE)
+        return is_elsewhere or _only_function(step) in _NOOPS or is_known(step, _ONLY_DECODE)
 
     return [step for step in steps if not is_idle(step)]

@@ -8,9 +8,10 @@ __all__ = ['label_reader', 'TunedBatches']
 # %% ../../nbs/api/vision/tuned_batches.ipynb #2c6e7669
 import math
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
 from random import Random
@@ -60,19 +61,24 @@ class _Coming(NamedTuple):
     work: list[Future]
 
 
-class _Buffers:
-    "Hands out arrays, and takes back the memory of those that nobody holds."
+_spare: deque[np.ndarray] = deque(maxlen=6)  # The memory of batches that nobody holds any more
+_LARGEST_SPARE = 16 * MB
 
-    def __init__(self) -> None:
-        self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=2))  # By size
 
-    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        "Only a tensor made from the array itself keeps its memory. A view of the array does not."
-        free = self._free[size := math.prod(shape) * dtype.itemsize]
-        memory = free.pop() if free else np.empty(size, np.uint8)
-        array = memory.view(dtype).reshape(shape)
-        weakref.finalize(array, free.append, memory)
-        return array
+def _batch_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    "An array whose memory is used again when it is gone. A tensor made from it keeps it, but a view of it does not."
+    size, memory = math.prod(shape) * dtype.itemsize, None
+    with suppress(IndexError):
+        for _ in range(len(_spare)):
+            if len(spare := _spare.pop()) == size:
+                memory = spare
+                break
+            _spare.appendleft(spare)
+    memory = np.empty(size, np.uint8) if memory is None else memory
+    array = memory.view(dtype).reshape(shape)
+    if size <= _LARGEST_SPARE:
+        weakref.finalize(array, _spare.append, memory)
+    return array
 
 # %% ../../nbs/api/vision/tuned_batches.ipynb #5483aa8e
 class TunedBatches:
@@ -80,7 +86,6 @@ class TunedBatches:
 
     def __init__(self, route: ItemRoute, tuned: TunedRoute, seed: int, n_threads: int) -> None:
         self.route, self.tuned, self.seed, self.n_threads = route, tuned, seed, n_threads
-        self.buffers = _Buffers()
         split_idx = route.division.recipe.split_idx
         self.labels = [None if field.is_costly else label_reader(field, split_idx) for field in route.division.fields]
         self.item_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in tuned.parts)
@@ -92,7 +97,7 @@ class TunedBatches:
         try:
             coming.extend(islice(started, 1))
             while coming and (due := coming.popleft()):
-                n_ahead = min(max(_AHEAD_BYTES // (self.item_bytes * len(due.positions) or 1), 1), 4)
+                n_ahead = min(max(_AHEAD_BYTES // (self.item_bytes * len(due.positions) or 1), 1), 2)
                 coming.extend(islice(started, n_ahead - len(coming)))
                 if (batch := self._finish(due)) is None:
                     return
@@ -104,7 +109,7 @@ class TunedBatches:
         spans = self.route.found.spans_of(self.route.division, positions)
         if spans is None:
             return None
-        arrays = [self.buffers.array((len(spans), *part.shape), part.dtype) for part in self.tuned.parts]
+        arrays = [_batch_array((len(spans), *part.shape), part.dtype) for part in self.tuned.parts]
         groups = iter(range(0, len(spans), _GROUP))  # shared by the threads
         fill = partial(self._fill, arrays, spans, groups, hash((self.seed, number, *positions)))
         return _Coming(positions, arrays, [pool.submit(fill) for _ in range(self.n_threads)])

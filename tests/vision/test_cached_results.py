@@ -179,6 +179,7 @@ def test_a_frame_with_several_labels_and_a_label_corrected_in_place(photos, stor
 def test_files_that_are_swapped_in_place_are_followed_and_kept_batches_stay(photos, store):
     stock = loaders(photos, bs=1)
     dl = cached(stock.valid, store)
+    assert dl._route.found._listed is stock.valid.items
     for pipeline in stock.valid_ds.tls:
         pipeline.items[0], pipeline.items[1] = pipeline.items[1], pipeline.items[0]
     dl.after_batch = stock.valid.after_batch = type(dl.after_batch)()
