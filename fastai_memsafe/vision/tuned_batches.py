@@ -92,7 +92,8 @@ class TunedBatches:
 
     def read(self, batches: Iterable[tuple[int, list[int]]]) -> Iterator[tuple]:
         "The `batches`, each given as its number and its positions, up to the first that has an item with a problem."
-        pool, coming = ThreadPoolExecutor(self.n_threads), deque[_Coming | None]()
+        one_core = partial(torch.set_num_threads, 1) if self.tuned.computes else None  # or each would use all cores
+        pool, coming = ThreadPoolExecutor(self.n_threads, initializer=one_core), deque[_Coming | None]()
         started = (self._start(pool, number, positions) for number, positions in batches)
         try:
             coming.extend(islice(started, 1))
