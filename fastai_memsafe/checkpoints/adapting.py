@@ -23,7 +23,7 @@ from fastai_memsafe.checkpoints.finding.fit_identity import (
     Description,
 )
 from .finding.loaded_data import SETS
-from .fit_folder import FitFolder, Record, State
+from .fit_folder import FitFolder, FitRecord, State
 from .state.learner_state import shared_state
 from .state.plain import decode, encode
 from .trained_items import ItemList, no_bits, set_positions, with_set
@@ -154,7 +154,7 @@ def _leak_in_words(trained: ItemList, description: Description, is_same_split: b
     return " The earlier items cannot be found again, so any of the validation items may have been trained on."
 
 # %% ../../nbs/api/checkpoints/adapting.ipynb #78cc659b
-def copy_adapted(folder: FitFolder, old: Record, state: State, new: Record, description: Description) -> str:
+def copy_adapted(folder: FitFolder, old: FitRecord, state: State, new: FitRecord, description: Description) -> str:
     "Give `new` a checkpoint made from the `state` of `old`. Returns what to say of the validation items."
     state = _training_state(state, description, old.identity, new.identity)
     changed, items = set(state["changed"]), ItemList.read(folder.items_file(old))

@@ -21,7 +21,7 @@ from ..base.console import say
 from ..base.nests import map_leaves
 from ..base.ranks import WHOLE, RankGroup, current_share
 from .finding.process_history import process_history
-from .fit_folder import FitFolder, Record, State
+from .fit_folder import FitFolder, FitRecord, State
 from .place import Place, Stretch
 from .state.attributes import Attributes, offers_state
 from fastai_memsafe.checkpoints.state.learner_state import (
@@ -71,7 +71,7 @@ def _refuse_lost(lost: list[tuple[object, str]], observers: list) -> None:
             )
 
 # %% ../../nbs/api/checkpoints/saver.ipynb #7e18098b
-def _write(folder: FitFolder, record: Record, files: SavedFiles, state: State, progress: str) -> None:
+def _write(folder: FitFolder, record: FitRecord, files: SavedFiles, state: State, progress: str) -> None:
     def set_progress() -> None:
         if record.progress != progress:
             folder.write_record(replace(record, progress=progress))
@@ -88,7 +88,9 @@ def _write(folder: FitFolder, record: Record, files: SavedFiles, state: State, p
     set_progress()
 
 
-def _try_to_write(folder: FitFolder, record: Record, files: SavedFiles, state: State, progress: str) -> OSError | None:
+def _try_to_write(
+    folder: FitFolder, record: FitRecord, files: SavedFiles, state: State, progress: str
+) -> OSError | None:
     try:
         _write(folder, record, files, state, progress)
     except OSError as error:
@@ -101,7 +103,7 @@ def _try_to_write(folder: FitFolder, record: Record, files: SavedFiles, state: S
 class Saver:
     "Saves `learn` in the folder `path`. All ranks make the same calls."
 
-    record: Record  # Once the fit has one
+    record: FitRecord  # Once the fit has one
 
     def __init__(self, learn: Learner, path: Path) -> None:
         together = isinstance(learn.model, DistributedDataParallel) or hasattr(learn, "distributed_trainer")

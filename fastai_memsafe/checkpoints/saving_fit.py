@@ -22,9 +22,9 @@ from ..base.learners import outside_a_fit
 from .adapting import copy_adapted, for_ranks
 from .finding.coming_fit import ComingFit, note_interruption, note_result, parts_of_ranks
 from .finding.fit_identity import Description, weight_digests
-from .finding.nearest import how_to_adapt, in_words
+from .finding.nearest import how_to_adapt, list_changes
 from .finding.observers import own_methods
-from .finding.search import Found, Resume, Search
+from .finding.search import FitSearch, Found, Resume
 from .fit_folder import FitFolder, State, make_room
 from .place import Place, open_epoch
 from .resuming import Resumption, restore
@@ -48,7 +48,7 @@ def _adapt(folder: FitFolder, fit: ComingFit, found: Found) -> Found:
     assert old is not None
     folder.write_record(record)  # first, or a kill would leave a file that no record owns
     leak = copy_adapted(folder, old, upgraded_state(folder.read(old.file), fit.learn), record, fit.description)
-    changes = in_words(record.identity.differences(old.identity) or fit.evidence.differences(old.identity), most=8)
+    changes = list_changes(record.identity.differences(old.identity) or fit.evidence.differences(old.identity), most=8)
     news = f"{folder.path / old.file} is adapted as {record.file}. What changed: {changes or 'nothing'}.{leak}"
     return Found(record, True, news, old)
 
@@ -114,7 +114,7 @@ class _FoundFit(Tracker):
         folder = self.saver.folder
         self.fit = ComingFit(description, parts)
         with folder.locked():
-            found = Search(self.fit, folder, stack, self.saver.ranks.share.world).find(self.resume)
+            found = FitSearch(self.fit, folder, stack, self.saver.ranks.share.world).find(self.resume)
             found = _note_beginning(folder, self.fit, _adapt(folder, self.fit, found) if found.to_adapt else found)
             for removed in () if found.has_checkpoint else make_room(folder, found.record, self.keep):
                 self.saver.say(
@@ -155,10 +155,10 @@ class _TimedFit(_FoundFit):
         super().__init__(learn, path, resume, keep)
         self.timer = Timer(interval)
         self.signals = HeldSignals(self._on_signal)
-        self.worker_deaths = HeldWorkerDeaths(lambda: self.at_rest or "_pass" not in vars(self))
+        self.worker_deaths = HeldWorkerDeaths(lambda: self.between_batches or "_pass" not in vars(self))
         self._before_validation = False
 
-    def on_rest(self) -> None:
+    def on_between_batches(self) -> None:
         assert self.place is not None
         self.timer.batches += self.place.training and self.place.done > self.first_batch
         is_due = not self.is_saved and self.timer.is_due(before_validation=self._before_validation)
@@ -176,7 +176,7 @@ class _TimedFit(_FoundFit):
 
     def _on_signal(self) -> None:
         "One process need not wait for a slow loader, or for a validation batch."
-        if self.at_rest and self.saver.ranks.share.world == 1:
+        if self.between_batches and self.saver.ranks.share.world == 1:
             self._attend(is_due=False)
 
     def _attend(self, is_due: bool) -> None:
@@ -196,11 +196,11 @@ class _TimedFit(_FoundFit):
     def _save(self) -> OSError | CannotSave | None:
         if self.is_saved:
             return None
-        at_rest, self.at_rest = self.at_rest, False  # so that a signal starts no second save
+        between_batches, self.between_batches = self.between_batches, False  # so that a signal starts no second save
         began = time.monotonic()
         error = self.save()
         self.timer.restart(cost=time.monotonic() - began)
-        self.at_rest = at_rest
+        self.between_batches = between_batches
         return error
 
     def _report(self, error: OSError | CannotSave | None) -> None:
@@ -261,7 +261,7 @@ class SavingFit(_TimedFit):
                     drop_repeats(learn, sizes)
 
     def leave_checkpoint(self) -> str:
-        error = self._save() if self.at_rest else None
+        error = self._save() if self.between_batches else None
         problem = f"The fit could not be saved ({error}). " if error else ""
         if self.saved is None:
             return problem.strip()

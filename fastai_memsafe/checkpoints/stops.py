@@ -22,7 +22,7 @@ from .finding.fit_identity import BATCH_SIZE, EARLIER_FITS, Description
 from .finding.loaded_data import SETS
 from .finding.process_history import loop_counters, process_history
 from .finding.seeding import SEED
-from .fit_folder import FitFolder, Record, State
+from .fit_folder import FitFolder, FitRecord, State
 from .saver import CannotSave, Saver
 from .state.logs import log_sizes
 from .state.saved_files import saves_reported
@@ -39,7 +39,7 @@ _finders: WeakKeyDictionary[Learner, list[tuple[int, State]]] = WeakKeyDictionar
 
 def _write_records(
     folder: FitFolder, description: Description, parts: dict, n_earlier: int, sizes: dict[str, int], stack: ExitStack
-) -> Record:
+) -> FitRecord:
     "Add the record of the fit, which follows `n_earlier` of its learner, and those of the learner's `lr_find`s."
     with folder.locked():
         upgrade_folder(folder)
@@ -91,7 +91,7 @@ class StoppableFit(Tracker):
                 _finders[self.learn] = [*_finders.get(self.learn, [])[-3:], (self.n_earlier, state)]
 
     def leave_checkpoint(self) -> str:
-        if not self.at_rest or hasattr(self.learn, "lr_finder"):
+        if not self.between_batches or hasattr(self.learn, "lr_finder"):
             return ""
         try:
             with ExitStack() as stack:

@@ -64,11 +64,11 @@ class _Stages:
     def on_pass(self, current: LoaderPass, place: Place, rest: np.ndarray | None) -> None:
         "A pass is about to begin at `place`, with the items `rest` if it is dealt anew."
 
-    def on_rest(self) -> None:
+    def on_between_batches(self) -> None:
         "The fit stands between two batches."
 
     def on_error(self) -> None:
-        "An error ends the fit while it is at rest."
+        "An error ends the fit while it is between batches."
 
     def on_end(self) -> None:
         "The fit has finished, and `after_fit` is to come."
@@ -88,12 +88,12 @@ def _first_place(saver: Saver, dl: Any, number: int, training: bool) -> Place:
 
 # %% ../../nbs/api/checkpoints/tracking.ipynb #6317b7db
 class _Passes(_Stages):
-    "`place` is where the fit last stood between two batches, and `at_rest` says that it still does."
+    "`place` is where the fit last stood between two batches, and `between_batches` says that it still does."
 
     def __init__(self, learn: Learner, saver: Saver) -> None:
         self.learn, self.saver = learn, saver
         self.place: Place | None = None
-        self.at_rest = False
+        self.between_batches = False
         self.saved: Place | None = None  # A copy of the place of the last checkpoint
         self.resumption: Resumption | None = None  # Until the fit has come to its checkpoint's place
         self.first_batch = 0  # Of this pass, in this process
@@ -111,14 +111,16 @@ class _Passes(_Stages):
     def _pass_body(self, body: Body, training: bool) -> None:
         self._begin_pass(training)
         try:
-            self._rest()
+            self._end_step()
             self._run_inside("pass", body)
         except BaseException as error:
-            if self.at_rest and not isinstance(error, CancelValidException | CancelEpochException | CancelFitException):
+            if self.between_batches and not isinstance(
+                error, CancelValidException | CancelEpochException | CancelFitException
+            ):
                 self.on_error()
             raise
         finally:
-            self.at_rest = False
+            self.between_batches = False
             del self._pass
 
     def _begin_pass(self, training: bool) -> None:
@@ -140,24 +142,24 @@ class _Passes(_Stages):
     def _run_batch(self, stage: Stage, body: Body) -> None:
         place, epoch = self.place, self._pass.epoch
         assert place is not None
-        self.at_rest = not place.training
+        self.between_batches = not place.training
         number = self.learn.iter = self.learn.iter + self.first_batch
         stage(body)
         if place.training:
             place.done, place.kept = number + 1, epoch.cursor.kept if epoch else None
             place.generators = self.saver.generators.get(self._device)  # now, as fetching a batch draws from them
             self._seen.add(epoch.last_items if epoch and not epoch.plan.windows else None)
-        self._rest()
+        self._end_step()
 
-    def _rest(self) -> None:
+    def _end_step(self) -> None:
         if self.saver.stretch and self.place and self.place.training:
             self.learn.pct_train = self.saver.stretch.pct_train(self.place.epochs_done / self.learn.n_epoch)
-        self.at_rest = True
-        self.on_rest()
+        self.between_batches = True
+        self.on_between_batches()
 
 # %% ../../nbs/api/checkpoints/tracking.ipynb #fe1c0305
 class Tracker(_Passes):
-    "Follows one fit, and can save it whenever it is at rest."
+    "Follows one fit, and can save it whenever it is between batches."
 
     _is_training = False  # Between `before_fit` and `after_fit`
 
@@ -166,7 +168,7 @@ class Tracker(_Passes):
         return self.saved is not None and self.place is not None and self.saved.key == self.place.key
 
     def save(self) -> OSError | CannotSave | None:
-        "Save the fit, which must be at rest, unless its place is saved already."
+        "Save the fit, which must be between batches, unless its place is saved already."
         assert self.place is not None
         if self.is_saved:
             return None

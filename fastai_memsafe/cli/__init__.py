@@ -18,7 +18,7 @@ from . import report_command, runner, store_commands
 # %% ../../nbs/api/cli/index.ipynb #ca21f9b1
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "fastai-memsafe", description="Run and diagnose jobs; make and inspect token stores."
+        "fastai-memsafe", description="Run and diagnose jobs; make token stores; inspect stores."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

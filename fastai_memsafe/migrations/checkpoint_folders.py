@@ -23,7 +23,7 @@ from fastai.torch_core import get_model
 from fastcore.foundation import L
 
 from ..base.generators import CPU
-from ..checkpoints.fit_folder import FitFolder, Record, State
+from ..checkpoints.fit_folder import FitFolder, FitRecord, State
 from ..checkpoints.state.logs import metric_digests
 from ..checkpoints.state.plain import decode
 from ..identity.evidence import Identity
@@ -179,7 +179,7 @@ def _identity(job: Job, n_earlier: int) -> Identity:
     return Identity({_PLACE: str(n_earlier)} | {f"{name}, as noted then,": text for name, text in job.items()})
 
 
-def format_1_parts(learn: Learner, records: list[Record], n_ranks: int) -> dict[str, str]:
+def format_1_parts(learn: Learner, records: list[FitRecord], n_ranks: int) -> dict[str, str]:
     "The parts by which any of the `records` that came from format 1 know a fit."
     if not any(record.lacks == _LACKS for record in records):
         return {}
@@ -195,7 +195,7 @@ def upgrade_folder(folder: FitFolder) -> None:
     for number, entry in enumerate(manifest["fits"]):
         n_earlier = 0 if entry["first"] else n_earlier + 1
         places.append(n_earlier)
-        record = Record(number, _identity(entry["job"], n_earlier), lacks=_LACKS, log_sizes=entry["log_sizes"])
+        record = FitRecord(number, _identity(entry["job"], n_earlier), lacks=_LACKS, log_sizes=entry["log_sizes"])
         if folder.check(record):
             state = folder.read(record.file)
             record.progress = "all" if state["finished"] else "none" if state["opening"] else "some"

@@ -28,7 +28,7 @@ from .loaded_data import SETS
 from .observers import is_fastais
 from .process_history import Interruption, Use, loop_counters, process_history
 from .seeding import DRAWS, NOT_CHOSEN_SEEDS, SEED, Seeding, chosen_seed
-from ..fit_folder import Record
+from ..fit_folder import FitRecord
 from ..state.saved_files import READ_FILES, ReadFiles
 from ...identity.bytecode import vars_of
 from ...identity.evidence import Described, Evidence, Identity
@@ -87,7 +87,7 @@ class ComingFit:
         "What is compared with a record."
         return Identity({**self.identity.parts, **self.older_parts})
 
-    def same(self, records: list[Record]) -> list[Record]:
+    def same(self, records: list[FitRecord]) -> list[FitRecord]:
         "The records that this fit may be, the likeliest first."
         usable = [record for record in records if self.history.may_use(record.id, self.generators)]
         if not self.seeding.fixes_the_fit:  # another round of a loop is another draw
@@ -96,7 +96,7 @@ class ComingFit:
         same = [one for one in usable if not quick.differences(one.identity) and self.is_same(one)]
         return sorted(same, key=lambda one: (self.is_another_round(one), bool(one.lacks)))
 
-    def is_same(self, record: Record) -> bool:
+    def is_same(self, record: FitRecord) -> bool:
         "A cell that is run again draws a new head even after `set_seed`, where a fresh run would draw the first again."
         identity = self.evidence
         if self.history.has_run(record.run):
@@ -104,7 +104,7 @@ class ComingFit:
             del identity.parts[DRAWS]
         return not identity.differences(record.identity)
 
-    def is_another_round(self, record: Record) -> bool:
+    def is_another_round(self, record: FitRecord) -> bool:
         return any(record.counters.get(name, value) != value for name, value in self.counters.items())
 
 # %% ../../../nbs/api/checkpoints/finding/coming_fit.ipynb #74214bc3
@@ -115,12 +115,12 @@ def interruption_of(fit: ComingFit) -> Interruption | None:
     return stop if stop and not fit.is_finder and stop.weights | cleared == fit.description.digests | cleared else None
 
 
-def interrupted_fits(fit: ComingFit, stop: Interruption, records: list[Record]) -> list[Record]:
+def interrupted_fits(fit: ComingFit, stop: Interruption, records: list[FitRecord]) -> list[FitRecord]:
     "The records of the interrupted run that `fit` may be, the likeliest first."
     now, by_id = fit.identity.parts, {record.id: record for record in records}
     as_begun = {name: begun for name, (left, begun) in stop.settings.items() if now.get(name) == left}
 
-    def is_same(record: Record) -> bool:
+    def is_same(record: FitRecord) -> bool:
         changes = [{one.part for one in Identity(now | more).differences(record.identity)} for more in ({}, as_begun)]
         return changes[0] & changes[1] <= {WEIGHTS, DRAWS, _CALLBACKS_PAST}
 
@@ -128,7 +128,7 @@ def interrupted_fits(fit: ComingFit, stop: Interruption, records: list[Record]) 
     return list(filter(is_same, filter(None, map(by_id.get, stop.fits if is_same_cell else reversed(stop.fits)))))
 
 # %% ../../../nbs/api/checkpoints/finding/coming_fit.ipynb #a8341392
-def note_use(fit: ComingFit, record: Record) -> None:
+def note_use(fit: ComingFit, record: FitRecord) -> None:
     "`fit` has turned out to be that of `record`."
     run, own = fit.history.run(), fit.history.of(fit.learn)
     fit.history.uses[record.id] = Use(run, fit.generators)
@@ -140,7 +140,7 @@ def note_use(fit: ComingFit, record: Record) -> None:
     record.run, record.cell, record.used_at = run.id, run.cell, time.time()
 
 
-def note_result(fit: ComingFit, record: Record, digests: dict[str, str]) -> None:
+def note_result(fit: ComingFit, record: FitRecord, digests: dict[str, str]) -> None:
     "The fit has ended, with weights of these `digests`."
     fit.history.note_result(record.id, fit.description.digests, digests)
     fit.history.callbacks.update(dict.fromkeys(_remembering_callbacks(fit.description), record.id))
@@ -153,7 +153,7 @@ def note_interruption(fit: ComingFit) -> None:
     fit.history.of(fit.learn).interruption = Interruption(fit.history.run(), fits, left.digests, settings)
 
 
-def draw_apart(fit: ComingFit, records: list[Record]) -> None:
+def draw_apart(fit: ComingFit, records: list[FitRecord]) -> None:
     """The runner gives each attempt the same seed. If a script passes over its finished members, the next one would
     therefore draw the numbers of the first, and be its twin. It gets numbers of its own."""
     passed_over = (one for one in records if one.id not in fit.history.uses and fit.is_another_round(one))

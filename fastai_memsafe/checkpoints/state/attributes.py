@@ -27,7 +27,7 @@ from ...base.learners import NotExported
 from ...base.nests import leaves
 from ..finding.fit_identity import bare_model, weights_of
 from ..finding.observers import is_fastais, own_methods
-from .plain import Decoder, Encoder
+from .plain import StateDecoder, StateEncoder
 from .variables import Variables
 from ...identity.bytecode import is_installed, vars_of
 from ...identity.hashing import Hasher, digest
@@ -56,7 +56,7 @@ def _users_class(name: str) -> type | None:
     return kind if isinstance(kind, type) and (kind is SimpleNamespace or not is_installed(kind)) else None
 
 # %% ../../../nbs/api/checkpoints/state/attributes.ipynb #b1d733eb
-class _ObjectEncoder(Encoder):
+class _ObjectEncoder(StateEncoder):
     "Also takes objects. What belongs to `learn` is saved once, with the learner, and only referred to."
 
     def __init__(self, learn: Learner, copy_below: int = 0) -> None:
@@ -107,7 +107,7 @@ def _lasting(owner: object) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in fleeting}
 
 # %% ../../../nbs/api/checkpoints/state/attributes.ipynb #3240cbae
-class _ObjectDecoder(Decoder):
+class _ObjectDecoder(StateDecoder):
     def __init__(self, learn: Learner, device: torch.device, from_cpu: bool) -> None:
         super().__init__(device, from_cpu)
         self.model, self.weights = bare_model(learn), weights_of(learn)
@@ -122,7 +122,7 @@ class _ObjectDecoder(Decoder):
                 return self.weights[name].data
             case ("generator", state):
                 if isinstance(old, GENERATORS):
-                    set_state(old, Decoder(torch.device("cpu")).decode(state))
+                    set_state(old, StateDecoder(torch.device("cpu")).decode(state))
                 return old
             case ("state", name, state, training):
                 return self._filled(old if _class_name(type(old)) == name else None, name, state, training)
@@ -214,7 +214,7 @@ def _mark(plain: object, hasher: Hasher | None = None) -> str:
     return hasher.digest(plain) if hasher else digest(plain)
 
 
-def _marks(values: Mapping, encoder: Encoder, hasher: Hasher | None = None) -> dict[Any, str]:
+def _marks(values: Mapping, encoder: StateEncoder, hasher: Hasher | None = None) -> dict[Any, str]:
     return {key: _mark(encoder.encode(value), hasher) for key, value in values.items()}
 
 
@@ -229,7 +229,7 @@ def _may_have_changed(owner: object, key: str, value: object, has_marks: bool) -
 
 def _offered(cb: Callback, copy_below: int) -> Any:
     try:
-        return Encoder(copy_below).encode(cb.state_dict())
+        return StateEncoder(copy_below).encode(cb.state_dict())
     except TypeError as error:
         raise TypeError(
             f"`{type(cb).__name__}.state_dict` must return tensors, arrays, numbers and strings, in any nest "
@@ -245,14 +245,14 @@ class _Additions:
         self._lists: dict[str, tuple[list, str]] = {}  # Each as it began, with its mark
         self._dicts: dict[str, dict[Any, str]] = {}  # The marks of each one's first entries
 
-    def note_start(self, encoder: Encoder, hasher: Hasher) -> None:
+    def note_start(self, encoder: StateEncoder, hasher: Hasher) -> None:
         for key, value in self.variables.values().items():
             if type(value) is list:
                 self._lists[key] = (list(value), _mark(encoder.encode(value), hasher))
             elif isinstance(value, dict):
                 self._dicts[key] = _marks(value, encoder, hasher)
 
-    def take(self, key: str, value: Any, encoder: Encoder) -> tuple | None:
+    def take(self, key: str, value: Any, encoder: StateEncoder) -> tuple | None:
         "The additions to the variable `key`; `None` if it has changed in another way."
         if key in self._dicts and isinstance(value, dict) and (first := self._dicts[key]).keys() <= value.keys():
             new = [entry for entry, mark in _marks(value, encoder).items() if mark != first.get(entry)]
@@ -262,7 +262,7 @@ class _Additions:
             return ("added", encoder.encode(value[start:])) if _mark(encoder.encode(value[:start])) == mark else None
         return None
 
-    def restore(self, key: str, plain: Any, decoder: Decoder) -> None:
+    def restore(self, key: str, plain: Any, decoder: StateDecoder) -> None:
         value = self.variables.values().get(key)
         if not (type(plain) is tuple and plain[0] == "added"):
             value = decoder.decode(plain, value)

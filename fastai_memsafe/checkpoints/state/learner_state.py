@@ -19,7 +19,7 @@ from torch import Tensor
 from ...base.generators import CPU
 from ...base.learners import optimizer_state
 from ..finding.fit_identity import bare_model
-from .plain import Decoder, decode, encode
+from .plain import StateDecoder, decode, encode
 
 # %% ../../../nbs/api/checkpoints/state/learner_state.ipynb #c41d99d7
 def device_of(learn: Learner) -> torch.device:
@@ -64,7 +64,7 @@ def load_shared_state(learn: Learner, state: dict[str, Any]) -> None:
     model = bare_model(learn)
     others = _other_parameters(learn)
     parameters = [*model.parameters(), *others]
-    decoder = Decoder(device_of(learn), from_cpu=state["device"] == "cpu")
+    decoder = StateDecoder(device_of(learn), from_cpu=state["device"] == "cpu")
     if "model" in state:
         model.load_state_dict(state["model"])
         decoder.decode(state["others"], others)
