@@ -53,7 +53,8 @@ def watching_opens(listener: Callable[[str, str], None]) -> Iterator[None]:
 # %% ../../nbs/api/base/file_reads.ipynb #7a535f83
 def bytes_read_by(work: Callable[[], object]) -> int:
     "How many bytes this thread reads while it does `work`; 0 where the system does not tell."
-    before = read_text("/proc/thread-self/io")
+    counter = "/proc/thread-self/io" if sys.platform == "linux" else os.devnull
+    before = read_text(counter)
     work()
-    counts = [re.search(r"rchar: (\d+)", text) for text in (before, read_text("/proc/thread-self/io"))]
+    counts = [re.search(r"rchar: (\d+)", text) for text in (before, read_text(counter))]
     return max(int(counts[1][1]) - int(counts[0][1]) - len(before), 0) if counts[0] and counts[1] else 0
