@@ -90,6 +90,8 @@ def _training_state(state: State, description: Description, old: Identity, new: 
         state["others"] = []
     kinds = {"ParamScheduler": {"the schedule"}, "layer": {"the model"}, "part": _OF_THE_PARTS}
     afresh |= {kind for kind, parts in kinds.items() if parts & changed}
+    outlines = state.get("outlines", {}).items()
+    state["outlines"] = {name: one | {"digest": ""} if name.split()[0] in afresh else one for name, one in outlines}
     state["ranks"] = [copy(part) for part in state["ranks"]]
     for part in state["ranks"]:
         part["attributes"] = {name: one for name, one in part["attributes"].items() if name.split()[0] not in afresh}

@@ -42,9 +42,16 @@ def _plan_of_all_ranks(dl: Any) -> Plan:
     return plan.whole if isinstance(plan, PickedPlan) and plan.share != WHOLE else plan
 
 
-def _not_seen(plan: Plan, done: Done) -> tuple[np.ndarray, bool]:
-    "The items of `plan` that are still to come, and whether that is known for sure."
-    order = np.concatenate([plan.positions(number) for number in range(plan.n_batches or 0)])
+def _all_items(plan: Plan) -> np.ndarray:
+    "Those that `drop_last` leaves over come last, as they may fill a batch once the seen ones are taken out."
+    n_batches = plan.n_batches or 0
+    if isinstance(plan, StockPlan | TorchPlan):
+        n_batches = -(-(len(plan.order) if isinstance(plan, StockPlan) else plan.n_rows) // batch_size_of(plan.dl))
+    return np.concatenate([plan.positions(number) for number in range(n_batches)])
+
+
+def _not_seen(order: np.ndarray, done: Done) -> tuple[np.ndarray, bool]:
+    "The items of `order` that are still to come, and whether that is known for sure."
     if done.seen is not None and order.dtype.kind == "i":
         was_seen = is_set(done.seen, order)
         if len(np.unique(order[was_seen])) == was_seen.sum():  # or else it draws with replacement
@@ -70,7 +77,7 @@ def rest_of(dl: Any, done: Done, share: Share) -> Rest:
     if plan is None or plan.windows:
         is_alike = plan is not None and (done.bs, done.n_batches) == (bs * share.world, len(dl))
         return Rest(len(dl) * done.batches // done.n_batches, is_exact=is_alike)
-    items, is_exact = _not_seen(plan, done)
+    items, is_exact = _not_seen(_all_items(plan), done)
     own = _dealt(items, bs, share, dl.drop_last)[: len(dl) * bs]
     return Rest(len(dl) + len(own) // -bs, own, is_exact)
 

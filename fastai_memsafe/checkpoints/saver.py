@@ -24,6 +24,7 @@ from .finding.process_history import process_history
 from .fit_folder import FitFolder, FitRecord, State
 from .place import Place, Stretch
 from .state.attributes import Attributes, offers_state
+from .state.changed_callbacks import outlines_of
 from fastai_memsafe.checkpoints.state.learner_state import (
     device_of,
     record_state,
@@ -113,6 +114,7 @@ class Saver:
         self.ranks = RankGroup(current_share() if together else WHOLE)
         self.folder = FitFolder(path)
         self.attributes = Attributes(learn)
+        self.outlines = outlines_of(learn.cbs)
         self.structure = Structure(learn)
         self.generators = Generators()
         self.files = SavedFiles(Path(learn.path))
@@ -164,7 +166,8 @@ class Saver:
             raise CannotSave(problem)
         shared = shared_state(learn, with_weights) if self.ranks.share.rank == 0 else {}
         table = {"rows": encode(self.table.rows), "metrics": metric_digests(learn)}
-        return {"finished": place is None, "ranks": parts, "stretch": list(self.stretch or ()), **table, **shared}
+        course = {"finished": place is None, "stretch": list(self.stretch or ())}
+        return {"ranks": parts, "outlines": self.outlines, **course, **table, **shared}
 
     def write(self, state: State, progress: str) -> OSError | None:
         "Write the checkpoint of a fit with this `progress`, and return the error if the disk would not take it."

@@ -22,12 +22,12 @@ from ..base.learners import outside_a_fit
 from .adapting import copy_adapted, for_ranks
 from .finding.coming_fit import ComingFit, note_interruption, note_result, parts_of_ranks
 from .finding.fit_identity import Description, weight_digests
-from .finding.nearest import how_to_adapt, list_changes
+from .finding.nearest import ADAPTED_CHANGES, how_to_adapt, list_changes
 from .finding.observers import own_methods
 from .finding.search import FitSearch, Found, Resume
 from .fit_folder import FitFolder, State, make_room
 from .place import Place, open_epoch
-from .resuming import Resumption, restore
+from .resuming import Resumption, forget_changed, restore
 from .saver import CannotSave, Saver
 from .signals import HeldSignals, HeldWorkerDeaths, end_idle_fork_server
 from .state.learner_state import device_of
@@ -47,9 +47,13 @@ def _adapt(folder: FitFolder, fit: ComingFit, found: Found) -> Found:
     old, record = found.to_adapt, found.record
     assert old is not None
     folder.write_record(record)  # first, or a kill would leave a file that no record owns
-    leak = copy_adapted(folder, old, upgraded_state(folder.read(old.file), fit.learn), record, fit.description)
+    state = upgraded_state(folder.read(old.file), fit.learn)
+    leak = copy_adapted(folder, old, state, record, fit.description)
     changes = list_changes(record.identity.differences(old.identity) or fit.evidence.differences(old.identity), most=8)
     news = f"{folder.path / old.file} is adapted as {record.file}. What changed: {changes or 'nothing'}.{leak}"
+    if not state["finished"]:
+        share = state["ranks"][0]["record"]["learner"].get("pct_train", 0)
+        news += f" {share:.0%} of the schedule is done, and its rest is spread over the remaining batches."
     return Found(record, True, news, old)
 
 
@@ -106,6 +110,7 @@ class _FoundFit(Tracker):
             raise ValueError(f"The ranks find different checkpoints in {folder.path}. Choose a shared folder.")
         saver.item_order = ItemOrder.since(description.data.sets[0], folder.items_file(saver.record))
         state = for_ranks(upgraded_state(folder.read(saver.record.file), self.learn), saver.ranks.share.world)
+        forget_changed(saver, state, description.objects)
         self.resumption = Resumption(saver, state, adapts=self.resume == "adapt")
         self.saved = self.resumption.place and replace(self.resumption.place)
         return self.resumption
@@ -234,6 +239,8 @@ def _note_opened(fit: Tracker, file: Path, mode: str) -> None:
 class SavingFit(_TimedFit):
     "Any fit under `Checkpoints` other than `lr_find`."
 
+    _is_place_untold = False  # Until a pass that is dealt anew has its batch numbers
+
     def run(self, fit: Stage, body: Body) -> None:
         learn = self.learn
         with ExitStack() as stack:
@@ -267,12 +274,15 @@ class SavingFit(_TimedFit):
             return problem.strip()
         return (
             f"{problem}A checkpoint is in {self.saver.folder.path}. Run the script or the cell again to carry on from "
-            f"{self.saved}. If you change the batch size or the data first, {how_to_adapt()}."
+            f"{self.saved}. If you change {ADAPTED_CHANGES}, {how_to_adapt()}."
         )
 
     def on_pass(self, current: LoaderPass, place: Place, rest: np.ndarray | None) -> None:
         super().on_pass(current, place, rest)
         self._before_validation = not place.training
+        if self._is_place_untold:
+            self._is_place_untold = False
+            self._tell(place)
         if place.training and (reason := adapt(current.dl).unplannable):
             self.saver.say(
                 f"to resume, the training loader is read from its start and the finished batches are dropped, because "
@@ -287,10 +297,14 @@ class SavingFit(_TimedFit):
         if not (resumption := self._look_up(stack)):
             return False
         saver, is_finished = self.saver, resumption.place is None
-        name = f"{saver.folder.path / saver.record.file}{', an adapted fit,' if saver.record.adapted_from else ''}"
-        saver.say(
-            f"{name} finished before, so it is skipped." if is_finished else f"{name} carries on from {self.saved}."
-        )
+        self._is_place_untold = bool(self.saved and self.saved.training and self.saved.is_dealt_anew)
+        if not self._is_place_untold:
+            self._tell(self.saved)
         if is_finished and saver.table.new_metrics and saver.table.rows and saver.ranks.share.world == 1:
             _measure_new_metrics(saver, resumption.state)
         return is_finished
+
+    def _tell(self, place: Place | None) -> None:
+        record = self.saver.record
+        name = f"{self.saver.folder.path / record.file}{', an adapted fit,' if record.adapted_from else ''}"
+        self.saver.say(f"{name} carries on from {place}." if place else f"{name} finished before, so it is skipped.")

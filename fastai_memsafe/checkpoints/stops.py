@@ -20,6 +20,7 @@ from ..base.learners import attributes_restored
 from .finding.coming_fit import parts_of_ranks
 from .finding.fit_identity import BATCH_SIZE, EARLIER_FITS, Description
 from .finding.loaded_data import SETS
+from .finding.nearest import ADAPTED_CHANGES
 from .finding.process_history import loop_counters, process_history
 from .finding.seeding import SEED
 from .fit_folder import FitFolder, FitRecord, State
@@ -102,7 +103,7 @@ class StoppableFit(Tracker):
             return f"No checkpoint could be saved ({error})."
         return (
             f"To carry on from {self.saved}, add `Checkpoints({self.folder.as_posix()!r})` to the learner's callbacks "
-            'and run the script or the cell again. If you change the batch size or the data, give it `resume="adapt"`.'
+            f'and run the script or the cell again. If you change {ADAPTED_CHANGES}, give it `resume="adapt"`.'
         )
 
     def _add_record(self, stack: ExitStack) -> None:

@@ -1,9 +1,10 @@
 """A fit carries on with other ranks, and with `resume="adapt"` after a change."""
 
+import runpy
 import shutil
 import signal
 import sys
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,9 @@ def adapt():
 def test_another_batch_size_finishes_the_epoch_with_the_items_not_yet_seen(tmp_path, capsys, bs, options):
     interrupted((first := numbers(tmp_path, Checkpoints(), ctrl_c(9), **options)).fit_one_cycle, 3)
     interrupted(numbers(tmp_path, adapt(), ctrl_c(1), bs=bs, **options).fit_one_cycle, 3)
-    assert f"What changed: the batch size was 8, and is now {bs}. 0 of the 8 validation" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert f"What changed: the batch size was 8, and is now {bs}. 0 of the 8 validation" in out
+    assert "50% of the schedule is done" in out and (bs != 4 or "fit, carries on from epoch 1, batch 6." in out)
     (learn := numbers(tmp_path, Checkpoints(), At(), bs=bs, **options)).fit_one_cycle(3)
     assert all(once_each(tmp_path, 48, epoch) for epoch in range(3))
     assert learn.recorder.lrs[:9] == first.recorder.lrs and learn.pct_train == pytest.approx(1)
@@ -97,6 +100,75 @@ def test_more_epochs_keep_the_weights_and_the_share_of_the_schedule(tmp_path):
     assert learn.recorder.losses[8] == whole.recorder.losses[8] and first.recorder.values[0] in learn.recorder.values
 
 
+def test_more_epochs_for_a_finished_fit_say_why_it_is_not_adapted(tmp_path, capsys):
+    numbers(tmp_path, adapt()).fit(1)
+    numbers(tmp_path, adapt()).fit(2)
+    assert 'That fit has finished, and "adapt" carries on only an unfinished one' in capsys.readouterr().out
+
+
+KEEP = """
+ACTS, STEPS = {holder}, []
+class Keep(Callback):
+    def __init__(self):
+        self.acts = []
+    def after_step(self):
+        ACTS.append({kept})
+        self.acts.append({kept})
+        {more}
+class Count(Callback):
+    def after_step(self):
+        STEPS.append(len(ACTS))
+"""
+
+
+@pytest.mark.parametrize(
+    ("cure", "more", "resume"),
+    [
+        ({"kept": "1.0"}, "len(STEPS)", True),
+        ({"kept": "1.0"}, "self.learn.model.zero_grad()", "adapt"),
+        ({"holder": "deque(maxlen=9)"}, "", True),
+    ],
+)
+def test_a_cured_callback_gets_back_none_of_its_leak(tmp_path, cure, more, resume):
+    def script(*cbs, holder="[]", kept="torch.ones(3)"):
+        (file := tmp_path / f"script{len(list(tmp_path.glob('*.py')))}.py").write_text(
+            KEEP.format(holder=holder, kept=kept, more=more)
+        )
+        scope = runpy.run_path(str(file), {"Callback": fa.Callback, "torch": torch, "deque": deque})
+        return numbers(tmp_path, scope["Keep"](), scope["Count"](), *cbs), scope
+
+    interrupted(script(Checkpoints(), ctrl_c(2))[0].fit, 1)
+    learn, scope = script(Checkpoints(), ctrl_c(2))
+    interrupted(learn.fit, 1)
+    assert len(scope["ACTS"]) == len(learn.keep.acts) == 4
+    learn, scope = script(Checkpoints(resume=resume), at := At(), **cure)
+    learn.fit(1)
+    assert at.counts[True] == len(scope["ACTS"]) == len(learn.keep.acts) == 2 and len(scope["STEPS"]) == 6
+
+
+def test_a_changed_logger_does_not_cost_the_loss_its_count(tmp_path):
+    def script(path, at, is_edited):
+        steps = []
+
+        def loss(pred, y):
+            steps.append(1)
+            return (pred - y).square().mean() * len(steps)
+
+        class Logger(fa.Callback):
+            def after_step(self):
+                print(len(steps), self.width)
+
+        (logger := Logger()).width = 1 + is_edited
+        learn = numbers(path, Checkpoints(), at, logger)
+        learn.loss_func = loss
+        learn.fit(1)
+        return learn.model.weight.item(), at.counts[True]
+
+    expected, _ = script(tmp_path / "whole", At(), False)
+    interrupted(script, tmp_path, ctrl_c(4), False)
+    assert script(tmp_path, At(), True) == (expected, 2)
+
+
 @pytest.mark.parametrize(("options", "steps"), [({"wd": 0.5}, 12), ({"opt_func": fa.RMSProp}, None)])
 def test_new_hyper_parameters_apply_and_another_optimizer_begins_afresh(tmp_path, options, steps):
     interrupted(numbers(tmp_path, Checkpoints(), ctrl_c(8)).fit, 2, 0.1)
@@ -105,7 +177,7 @@ def test_new_hyper_parameters_apply_and_another_optimizer_begins_afresh(tmp_path
     assert learn.opt.state[learn.model.weight].get("step") == steps
 
 
-def images(root, *cbs, valid=None, is_new=True):
+def images(root, *cbs, valid=None, is_new=True, drop_last=False):
     if is_new:
         new_process()
     fa.set_seed(0)
@@ -115,7 +187,7 @@ def images(root, *cbs, valid=None, is_new=True):
         fa.FuncSplitter(lambda file: int(file.read_text()) in valid) if valid else fa.RandomSplitter(0.25, seed=1)
     )
     dsets = fa.Datasets(files, [load, label], splits=splitter(files))
-    dls = dsets.dataloaders(bs=4, drop_last=False, num_workers=0, device="cpu")
+    dls = dsets.dataloaders(bs=4, drop_last=drop_last, num_workers=0, device="cpu")
     return fa.Learner(dls, nn.Linear(1, 1), fa.MSELossFlat(), path=root, cbs=[Notes(), *cbs])
 
 
@@ -139,6 +211,14 @@ def test_a_deleted_file_moves_the_split_and_the_leak_is_counted(files, capsys):
     n_leaked = len(before & items(learn.dls.valid_ds))
     assert n_leaked and f" {n_leaked} of the 9 validation items were trained on, so" in capsys.readouterr().out
     assert set(seen(files)) == before | items(learn.dls.train_ds) and max(seen(files).values()) == 1
+
+
+def test_a_deleted_file_that_was_seen_costs_no_batch_of_the_others(files):
+    interrupted(images(files, Checkpoints(), ctrl_c(3), valid=range(8), drop_last=True).fit, 1)
+    number = int(float(next(iter(seen(files)))[3:-1]))
+    (files / "data" / "ab"[number % 2] / f"{number // 2}.txt").unlink()
+    images(files, adapt(), At(), valid=range(8), drop_last=True).fit(1)
+    assert once_each(files, 32)
 
 
 def test_the_refusal_of_another_split_names_a_remedy_that_works(files, capsys):

@@ -67,7 +67,7 @@ class FitSearch:
     def find(self, resume: Resume) -> Found:
         adapts = resume == "adapt" and not self.fit.is_finder
         found = (self._interrupted(adapts) if resume else None) or self._same(bool(resume), adapts)
-        found = found or (self._adapted() if adapts else None) or self._new(explains=bool(resume))
+        found = found or (self._adapted() if adapts else None) or self._new(bool(resume), adapts)
         note_use(self.fit, found.record)
         return found
 
@@ -108,11 +108,11 @@ class FitSearch:
         self._take(record := self.folder.add(Identity(parts), is_finder=False))
         return Found(record, True, to_adapt=old)
 
-    def _new(self, explains: bool) -> Found:
+    def _new(self, explains: bool, adapts: bool) -> Found:
         fit, folder, news = self.fit, self.folder, []
         record = folder.add(fit.identity, fit.is_finder)
         if explains and not fit.is_finder:
-            news.append(why_new(fit, folder, self.records))
+            news.append(why_new(fit, folder, self.records, adapts))
             if unfinished := latest_unfinished(folder, self.records):
                 record.passed_over = unfinished.id
                 news.append(passing_over(fit, folder, unfinished, self.records))

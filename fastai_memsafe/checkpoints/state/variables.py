@@ -19,12 +19,16 @@ class Variables:
 
     def __init__(self, methods: Iterable[Any]) -> None:
         self._places: dict[str, tuple[Any, str]] = {}  # By name, a module's globals, a cell or a class, and a key in it
-        todo, done = list(methods), set()
+        self.functions: list[FunctionType] = []  # The user's, among the methods and what those call
+        todo = list(methods)
         while todo:
             function = todo.pop()
-            if isinstance(function, FunctionType) and not is_installed(function) and function not in done:
-                done.add(function)
+            if isinstance(function, FunctionType) and not is_installed(function) and function not in self.functions:
+                self.functions.append(function)
                 todo += self._add(function)
+
+    def names(self) -> list[str]:
+        return list(self._places)
 
     def values(self) -> dict[str, Any]:
         found = {}
