@@ -51,14 +51,15 @@ def test_an_error_in_a_worker_keeps_its_type_and_shows_its_stack():
 
 @pytest.mark.posix
 def test_ctrl_c_twice_ends_a_build_with_no_orphan_and_it_carries_on(tmp_path):
-    (tmp_path / "a.txt").write_text("".join(f"{' '.join(f'w{i % 9}x{j},' for j in range(200))}\n" for i in range(1000)))
+    lines = (" ".join(f"w{i // 10}x{j}," for j in range(200)) for i in range(1000))  # new words keep each worker busy
+    (tmp_path / "a.txt").write_text("\n".join(lines))
     arguments = ["tokenize", str(tmp_path / "a.txt"), str(tmp_path / "store"), "--n-workers", "2"]
     code = "import signal as s; s.signal(2, s.default_int_handler); import fastai_memsafe.cli as c; exit(c.main())"
     job = subprocess.Popen([sys.executable, "-c", code, *arguments], start_new_session=True)
     while len(workers := psutil.Process(job.pid).children()) < 2 or not (tmp_path / "store").exists():
         assert job.poll() is None
         time.sleep(0.02)
-    while min(worker.cpu_times().user for worker in workers) < 0.03:  # Python drops a Ctrl-C that comes as it forks
+    while min(sum(worker.cpu_times()[:2]) for worker in workers) < 0.03:  # Python drops a Ctrl-C that comes as it forks
         time.sleep(0.01)
     for _ in range(2):
         os.killpg(job.pid, signal.SIGINT)

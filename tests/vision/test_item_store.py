@@ -227,7 +227,7 @@ def test_damage_is_refused_in_the_users_folder_and_repaired_in_the_cache(photos,
     stock = loaders(photos)
     for path in (store, None):
         cached(stock, path)
-        folder = path or next(one.path for one in cached_stores() if one.manifest["source"] == str(photos))
+        folder = path or next(one.path for one in cached_stores() if (one.manifest or {}).get("source") == str(photos))
         largest = max(folder.glob("*.tail"), key=lambda file: file.stat().st_size)
         with largest.open("r+b") as file:
             file.seek(5000)
@@ -240,7 +240,7 @@ def test_damage_is_refused_in_the_users_folder_and_repaired_in_the_cache(photos,
 
 def test_the_commands_know_an_item_store(photos, capsys):
     dls = cached(loaders(photos), None)
-    (folder,) = (one.path for one in cached_stores() if one.manifest["source"] == str(photos))
+    (folder,) = (one.path for one in cached_stores() if (one.manifest or {}).get("source") == str(photos))
     for arguments in (["info", str(folder)], ["verify", str(folder)], ["cache", "list"]):
         main(arguments)
     printed = capsys.readouterr().out
