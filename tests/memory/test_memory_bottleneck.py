@@ -84,7 +84,7 @@ def only_in_main(i):
         (lambda: TfmdDL(Numbers(8), bs=1, after_item=slowly, num_workers=2), "slowly", "loading is `slowly`"),
         (lambda: DataLoader(Numbers(8), bs=1, after_batch=slowly), "slowly", "Workers do not run batch transforms"),
         (lambda: OwnIteration(Numbers(8), bs=1, after_batch=slowly, num_workers=1), "slowly", "above all in `slowly`"),
-        (lambda: TorchLoader(Numbers(8, slowly), 1, shuffle=True), "dataset", "Give the loader `num_workers="),
+        (lambda: TorchLoader(Numbers(8, slowly), 1, shuffle=True), "dataset", "` to the call that makes the loaders"),
         (lambda: TorchLoader(Stream(), 1), "dataset", "keep its 0, because its dataset is iterable"),
         (lambda: TfmdDL(Numbers(8, only_in_main), bs=1, num_workers=0), "dataset", "cannot run in a worker"),
     ],
@@ -159,6 +159,12 @@ def test_workers_that_would_not_fit_are_not_advised(tmp_path):
 def test_the_advice_is_the_fewest_workers_that_fit_and_help(cores, gb, advised):
     workers = Workers(0, 0.06, 0.06, 0.01, 0.01, 0, cores, Cost(GB), GB, Budget(Limit(gb * GB, "given")))
     assert (workers.needed, workers.advised) == (6, advised)
+
+
+def test_a_job_that_does_not_fit_without_workers_is_told_so(tmp_path):
+    verdict = " ".join(make_learner(tmp_path).find_bottleneck(1, limit="50MB").verdict.split())
+    assert "The job does not fit in the limit of 50.0 MB, even without workers" in verdict
+    assert "num_workers" not in verdict
 
 
 def test_the_gain_of_a_cache_is_tried_out(tmp_path, monkeypatch):

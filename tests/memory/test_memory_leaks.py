@@ -5,6 +5,7 @@ The search sees the whole process, with all that other tests have left in it, so
 
 import ctypes
 import functools
+import linecache
 import re
 import time
 from collections import deque
@@ -22,13 +23,16 @@ from PIL import Image
 from torch.utils.checkpoint import checkpoint
 
 from fastai_memsafe.base.sizes import KB, MB
+from fastai_memsafe.identity.settings import syntax_of
 from fastai_memsafe.memory.epoch_end import MemoryBudgetError
+from fastai_memsafe.memory.explain.history import History, Sample
 from fastai_memsafe.memory.guard import MemoryGuard
 from fastai_memsafe.memory.leaks import growth_watch
 from fastai_memsafe.memory.leaks.census import Roots, take_census
 from fastai_memsafe.memory.leaks.installed import Libraries
 from fastai_memsafe.memory.leaks.suspects import find_suspects
 from fastai_memsafe.memory.measure.monitor import free_memory
+from fastai_memsafe.memory.measure.processes import make_probe
 
 KEPT = []
 
@@ -117,6 +121,13 @@ def test_open_figures_are_found_in_their_library():
     assert suspect.holder.name.endswith("Gcf.figs") and suspect.holder.tag == "figure"
 
 
+def test_what_the_package_fills_is_not_blamed():
+    syntax_of.cache_clear(), linecache.clearcache()
+    libraries = Libraries()
+    assert syntax_of(pd.DataFrame.dot.__code__) and linecache.cache
+    assert not [name for name, *_ in libraries.grown() if name.startswith(("fastai_memsafe", "linecache", "inspect"))]
+
+
 def test_a_long_list_is_sampled_and_what_its_entries_share_counts_once():
     table = torch.ones(MB)
     roots = Roots({"rows": [(table[i], bytes(KB) + b"%d" % i) for i in range(20_000)]})
@@ -160,6 +171,31 @@ def test_a_leak_that_reaches_the_limit_in_the_first_epoch_is_named(tmp_path):
     learn = make_learner(tmp_path, Numbers(4000), cbs=[MemoryGuard(limit_with_room(150)), Keep(4, training=True)])
     with pytest.raises(MemoryBudgetError, match=r"epoch 0(?s:.*)KEPT`, a list, grows by 4.0 MB a batch"):
         learn.fit(1)
+
+
+@pytest.mark.parametrize("last_step", ["examine", "conclude"])
+def test_a_small_finding_does_not_end_the_search(last_step):
+    "The search begins as training ends, so it first sees only the little that validation keeps."
+    history, small = History(), [ballast(1)]
+    at = Sample._make([0] * len(Sample._fields))._replace(limit=2**40)
+    watch = growth_watch.GrowthWatch(make_probe(), history, lambda: Roots({"small": small, "kept": KEPT}))
+
+    def run(name, batches, holder, size, examine=False):
+        for _ in range(batches):
+            holder.append(np.ones(size, np.uint8))
+            if watch.count_batch(name) and examine:
+                watch.examine(at)
+
+    run("training", 4, KEPT, 8 * MB)
+    watch.search(at)
+    run("validation", 4, small, MB // 2)
+    watch.reach(at, "validation end")
+    assert growth_watch.holders_in(history) == {"small"}
+    run("training", 24, KEPT, 8 * MB, examine=last_step == "examine")
+    if last_step == "conclude":
+        watch.conclude(at, 28 * 8 * MB)
+    assert "grows by 8.0 MB a batch" in history.findings["leak", "kept"].problem
+    assert last_step == "conclude" or "a batch, in training only" in history.findings["leak", "kept"].problem
 
 
 def test_a_cache_that_fills_once_is_no_leak(tmp_path):

@@ -119,6 +119,11 @@ def _what_workers_cost(workers: Workers) -> str:
 def _what_to_do(workers: Workers) -> str:
     now, advised = workers.now, workers.advised
     before, after = workers.seconds(now), workers.seconds(advised)
+    if workers.main > (limit := workers.budget.limit).size:
+        return (
+            f"The job does not fit in {limit}, even without workers: the main process alone takes "
+            f"{format_size(workers.main)}. Allow more memory, lower the batch size, or keep less of the data in memory."
+        )
     cores = ""
     if 0 < advised < workers.fitting and not workers.fixed:
         cores = f"This job's {workers.cores:g} cores have no use for more than {count(advised, 'worker')}. "
@@ -130,7 +135,8 @@ def _what_to_do(workers: Workers) -> str:
         against = f"The loader's {now} are no faster, and take {format_size((now - advised) * workers.cost.mem)} more."
     else:
         against = f"With the loader's {count(now, 'worker')} it takes {format_ms(before)}."
-    return f"{cores}Give the loader `num_workers={advised}`: a batch then takes about {format_ms(after)}. {against}"
+    how = f"Pass `num_workers={advised}` to the call that makes the loaders"  # fastai's ignore a later assignment
+    return f"{cores}{how}: a batch then takes about {format_ms(after)}. {against}"
 
 
 def _what_a_cache_gains(workers: Workers) -> str:

@@ -225,8 +225,9 @@ def report_on_log(history: History, death: str = "") -> Report:
             f"of which the guard stopped {stops or 'none'}."
         )
     quiet = (
-        "The log shows no trouble with memory. If the job was killed, then by one large allocation, by a limit that "
-        "the guard could not see, or for another reason."
+        "The log shows no trouble with memory. It does not record every batch, so the job may have got further. "
+        "If the job ended early, then an error or a signal such as SIGTERM stopped it, or it was killed for one "
+        "large allocation or at a limit that the guard could not see."
     )
     if last.mem >= SHED_AT * last.limit:
         quiet = "The job was close to its limit when the log ended."

@@ -109,14 +109,23 @@ def _is_leak(suspect: Suspect, grown: int) -> bool:
 
 
 def _when(suspect: Suspect, snapshots: Iterable[Snapshot]) -> str:
-    "Which pass the growth belongs to, if the `snapshots` have seen both."
+    "The pass that the growth belongs to, if the `snapshots` have seen both and it is only one."
     gains: Counter[str] = Counter()
     for before, after in pairwise(snapshots):
         sizes = [getattr(s.census.holders.get(suspect.holder.name), "size", 0) for s in (before, after)]
         gains["+".join(after.batches - before.batches)] += max(0, sizes[1] - sizes[0])
     name, gain = gains.most_common(1)[0]
     only = {"training", "validation"} <= gains.keys() and gain > 0.9 * gains.total()
-    return f", in {name} only" if only and name in ("training", "validation") else ""
+    return name if only and name in ("training", "validation") else ""
+
+
+def _leak(suspect: Suspect, roots: Roots, first: Snapshot, between: list[Snapshot]) -> Finding:
+    last = between[-1]
+    n, per = _distance(first, last)
+    if name := _when(suspect, between):
+        n = (last.batches - first.batches)[name] if per == "a batch" else n
+        per += f", in {name} only"
+    return leak_finding(suspect.holder, roots, suspect.growth / n, per)
 
 
 def _native(rate: float, per: str, trims: bool, complete: bool) -> Finding:
@@ -153,6 +162,12 @@ class Search:
     def has_time(self) -> bool:
         return self._spent < FREE_SECONDS + TIME_SHARE * (time.monotonic() - self.rises.began)
 
+    def accounts_for(self, grown: float) -> bool:
+        "Whether what was found can be why the process has `grown` by so much, going by the last census."
+        known = holders_in(self.history)
+        holders = self.snapshots[-1].census.holders if self.snapshots else {}
+        return "" in known or sum(holders[name].size for name in known & holders.keys()) > grown / 3
+
     def take(self, at: Sample, place: str | None, batches: Counter[str]) -> None:
         began = time.thread_time()
         self._libraries = self._libraries or Libraries()
@@ -178,11 +193,11 @@ class Search:
             return []
         grown, roots = last.main - first.main, self.roots()
         between = [snapshot for snapshot in self.snapshots if snapshot.batches.total() >= first.batches.total()]
-        return [
-            leak_finding(suspect.holder, roots, suspect.growth / n, per + _when(suspect, between))
-            for suspect in find_suspects(first.census, last.census, max(SMALLEST, grown / 20))
-            if suspect.holder.name in known or _is_leak(suspect, grown)
-        ][:3] or self._unowned(last, grown, n, per)
+        suspects = find_suspects(first.census, last.census, max(SMALLEST, grown / 20))
+        leaks = [suspect for suspect in suspects if suspect.holder.name in known or _is_leak(suspect, grown)]
+        found = [_leak(suspect, roots, first, between) for suspect in leaks[:3]]
+        unowned = grown - sum(suspect.growth for suspect in leaks)
+        return found + (self._unowned(last, unowned, n, per) if unowned > 0.75 * grown else [])
 
     def _unowned(self, last: Snapshot, grown: int, n: int, per: str) -> list[Finding]:
         if grown < STEP / 2 or self.rises.count < (3 if per == "an epoch" else 4):
@@ -243,7 +258,7 @@ class GrowthWatch:
         if rises.fragments > max(8 * STEP, rises.trimmed / 2, 2 * known.size if known else 0):
             self.history.set_findings(at, ["heap"], [_heap_finding(rises.fragments)])
         due = rises.count == 3 or (rises.count > 1 and rises.count.bit_count() == 1)
-        if stays and due and (rises.count >= 16 or not holders_in(self.history)):
+        if stays and due and (rises.count >= 16 or not self._search.accounts_for(rises.count * _step(rises.trimmed))):
             self.search(at)
 
     def search(self, at: Sample) -> None:
@@ -263,10 +278,16 @@ class GrowthWatch:
 
     def conclude(self, at: Sample, grown: int) -> None:
         "The limit is reached, after the process has `grown` by so much. Name what can be named."
-        if grown < STEP or holders_in(self.history):
-            return
         search = self._search
-        before = search.snapshots[-1] if search.snapshots else None
+        if grown < STEP or search.accounts_for(grown):
+            return
         search.take(at, None, self._batches)
-        largest = _largest(search.snapshots[-1].census, search.roots(), grown / 3)
-        self.history.set_findings(at, KINDS, (before and search.since(before)) or largest)
+        if search.accounts_for(grown):  # the known holders have grown since the census before
+            return
+        *earlier, last = search.snapshots
+        smaller = [snapshot for snapshot in earlier if snapshot.main < last.main - STEP / 2] or earlier[:1]
+        if smaller:
+            self.history.set_findings(at, KINDS, search.since(smaller[-1]))
+        if not search.accounts_for(grown):
+            largest, known = _largest(last.census, search.roots(), grown / 3), holders_in(self.history)
+            self.history.set_findings(at, (), [finding for finding in largest if finding.owner not in known])

@@ -54,6 +54,9 @@ _PASSED_OVER = frozenset(
 )
 
 
+_FILLED_BY_US = "fastai_memsafe", "inspect", "linecache"
+
+
 def _measure_for(cls: type) -> Callable[[Any], int] | None:
     if cls is CACHE:
         return lambda cache: cache.cache_info().currsize
@@ -69,7 +72,7 @@ class Libraries:
         self._seen = {id(sys.modules)}
         with collector_paused():
             for name, namespace in loaded_modules().items():
-                if not is_own(name, namespace):
+                if not is_own(name, namespace) and name.partition(".")[0] not in _FILLED_BY_US:
                     self._list(name, namespace, is_module=True)
 
     def grown(self) -> Iterator[tuple[str, object, float]]:
