@@ -121,11 +121,13 @@ def test_open_figures_are_found_in_their_library():
     assert suspect.holder.name.endswith("Gcf.figs") and suspect.holder.tag == "figure"
 
 
-def test_what_the_package_fills_is_not_blamed():
+def test_what_the_package_fills_is_not_blamed(monkeypatch):
+    monkeypatch.setattr(pd, "alias", linecache.cache, raising=False)
     syntax_of.cache_clear(), linecache.clearcache()
     libraries = Libraries()
     assert syntax_of(pd.DataFrame.dot.__code__) and linecache.cache
-    assert not [name for name, *_ in libraries.grown() if name.startswith(("fastai_memsafe", "linecache", "inspect"))]
+    for name, container, _ in libraries.grown():
+        assert container is not linecache.cache and not name.startswith(("fastai_memsafe", "inspect"))
 
 
 def test_a_long_list_is_sampled_and_what_its_entries_share_counts_once():

@@ -7,6 +7,7 @@ __all__ = ['loaded_modules', 'collector_paused', 'is_own', 'Libraries']
 
 # %% ../../../nbs/api/memory/leaks/installed.ipynb #d6e0df5f
 import gc
+import linecache
 import sys
 import sysconfig
 from collections import deque
@@ -54,9 +55,6 @@ _PASSED_OVER = frozenset(
 )
 
 
-_FILLED_BY_US = "fastai_memsafe", "inspect", "linecache"
-
-
 def _measure_for(cls: type) -> Callable[[Any], int] | None:
     if cls is CACHE:
         return lambda cache: cache.cache_info().currsize
@@ -69,10 +67,10 @@ class Libraries:
     def __init__(self) -> None:
         self._containers: list[tuple[str, object, Callable[[Any], int], int]] = []
         self._kinds: dict[int, tuple[Any, Any]] = {}  # For each type, what reads its length and its attributes
-        self._seen = {id(sys.modules)}
+        self._seen = {id(sys.modules), id(linecache.cache)}  # by identity, since libraries import it under other names
         with collector_paused():
             for name, namespace in loaded_modules().items():
-                if not is_own(name, namespace) and name.partition(".")[0] not in _FILLED_BY_US:
+                if not is_own(name, namespace) and name.partition(".")[0] not in ("fastai_memsafe", "inspect"):
                     self._list(name, namespace, is_module=True)
 
     def grown(self) -> Iterator[tuple[str, object, float]]:
