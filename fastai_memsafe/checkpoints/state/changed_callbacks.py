@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 from types import CodeType
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from fastai.callback.core import Callback
 
@@ -62,9 +62,9 @@ def without_changed(
         name for name in before.keys() & now.keys() & set(observers) if before[name]["digest"] != now[name]["digest"]
     }
 
-    def only_theirs(field: Any) -> set[str]:
-        theirs = {word for name in changed for word in before[name].get(field, ())}
-        return theirs - {word for name in before.keys() - changed for word in before[name].get(field, ())}
+    def only_theirs(field: Literal["names", "filled"]) -> set[str]:
+        theirs = {word for name in changed for word in before[name][field]}
+        return theirs - {word for name in before.keys() - changed for word in before[name][field]}
 
     dropped = (only_theirs("names") | only_theirs("filled")) - set(in_use)
     kept = {owner: values for owner, values in attributes.items() if owner not in changed}
