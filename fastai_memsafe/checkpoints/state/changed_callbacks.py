@@ -15,7 +15,7 @@ from typing import Any, Literal, TypedDict
 from fastai.callback.core import Callback
 
 from ..finding.observers import own_methods
-from .attributes import numbered
+from .attributes import numbered, offers_state
 from .variables import Variables
 from ...identity.bytecode import FILLING_METHODS, nested, steps_of, words_in
 from ...identity.hashing import digest
@@ -32,7 +32,7 @@ def _outline(cb: Callback) -> Outline:
     variables = Variables([*own_methods(cb), type(cb).__init__])
     bodies = [steps_of(code) for function in variables.functions for code in nested(function.__code__)]
     code = sorted(digest([step for step in steps if not isinstance(step[1], CodeType)]) for steps in bodies)
-    settings = {name: value for name, value in settings_of(cb).items() if type(value) is int}
+    settings = {name: value for name, value in settings_of(cb).items() if type(value) is int and not offers_state(cb)}
     pairs = (pair for steps in bodies for pair in pairwise(steps))
     filled = {name for (_, name), (_, method) in pairs if isinstance(name, str) and _is_filling(method)}
     bounds = {name: one.maxlen for name, one in variables.values().items() if name in filled and type(one) is deque}
