@@ -58,8 +58,8 @@ def _differ_by_rounding(a: Sketch, b: Sketch) -> bool:
 
 
 def _have_same_moments(a: Sketch, b: Sketch) -> bool:
-    if a.n == 1:
-        return True
+    if a.n == 1:  # one draw in a thousand has so few digits, so two such values were set
+        return not all(np.float32(f"{one.mean:.4g}") == np.float32(one.mean) for one in (a, b))
     if min(a.spread, b.spread) <= 1e-6 * max(abs(a.mean), abs(b.mean)):  # a constant is no draw
         return False
     variance = (a.spread**2 + b.spread**2) / 2

@@ -170,7 +170,7 @@ def check_second_run(seed, folder):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("seed", range(13))
+@pytest.mark.parametrize("seed", [*range(13), 16])
 def test_a_second_run_equals_a_fresh_run_of_the_edited_script(tmp_path, seed):
     check_second_run(seed, tmp_path)
 
