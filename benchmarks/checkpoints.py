@@ -45,12 +45,13 @@ ROUNDS, BATCHES = 11, 200
 ROOM_MB = 200
 
 
-def _silence() -> None:
+def _prepare() -> None:
     sys.stdout = io.StringIO()
+    torch.set_num_threads(1)  # as in the runs that are killed, or the last bits would differ
 
 
 def _pool() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(2, multiprocessing.get_context("fork"), _silence)
+    return ProcessPoolExecutor(2, multiprocessing.get_context("fork"), _prepare)
 
 
 def _unstopped(job: Callable) -> tuple[dict, float]:
@@ -95,7 +96,11 @@ def edits() -> None:
 
 def _edited_once(seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        search.check_second_run(seed, Path(folder))
+        try:
+            search.check_second_run(seed, Path(folder))
+        except AssertionError as error:
+            error.add_note(f"Seed {seed}: {search.drawn(seed)}")
+            raise
 
 
 def _learner(dls: DataLoaders, model: nn.Module, folder: str, *cbs: Callback) -> Learner:

@@ -53,7 +53,7 @@ def text(folder: Path, is_ours: bool) -> None:
 
 
 def predictions(folder: Path, is_ours: bool) -> None:
-    rows = [(torch.randn(16), torch.tensor(0))] * 50_000
+    rows = torch.utils.data.TensorDataset(torch.randn(50_000, 16), torch.zeros(50_000, dtype=torch.int64))
     dls = DataLoaders(*(DataLoader(rows, bs=500) for _ in range(2)))
     learn = Learner(dls, nn.Linear(16, 1000), CrossEntropyLossFlat(), path=folder)
     if is_ours:

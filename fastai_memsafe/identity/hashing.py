@@ -46,8 +46,8 @@ def bytes_of(t: Tensor) -> np.ndarray:
 def row_blocks(array: Any) -> Iterator[np.ndarray]:
     "The bytes of a tensor or an array in blocks of a few MB, each with a row for each of its rows."
     if isinstance(array, Tensor):
-        array = array.detach().as_subclass(Tensor)
-        array = array.dequantize() if array.is_quantized else array.to_dense()
+        array = array.detach()
+        array = (array.dequantize() if array.is_quantized else array.to_dense()).as_subclass(Tensor)
     rows = array if len(array.shape) else array[None]
     step = max(4 * MB // max(rows.dtype.itemsize * int(np.prod(rows.shape[1:])), 1), 1)
     for start in range(0, len(rows), step):
@@ -196,6 +196,7 @@ def _fields_read(met: list) -> set[str] | None:
 
 # %% ../../nbs/api/identity/hashing.ipynb #6331b422
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+_USUAL = (torch.float32, torch.int64, torch.uint8)
 _DEEPEST = 100
 _LONG = 1000  # The entries of a longer collection are not remembered, or memory would grow with the data
 _Spell = Callable[[Any, bool], str]  # Gives the text for a value, and takes whether to remember it
@@ -223,6 +224,8 @@ def _array_pieces(array: Any, spell: _Spell) -> Iterator[Any]:
     yield f"{getattr(array.dtype, 'str', array.dtype)} {tuple(array.shape)}"  # a NumPy type is slow to print
     if getattr(array.dtype, "hasobject", False):
         yield from (spell(entry, False) for entry in array.flat)
+    elif isinstance(array, Tensor) and array.dtype in _USUAL and array.layout == torch.strided and array.nbytes < MB:
+        yield array.as_subclass(Tensor).numpy(force=True).tobytes()  # the same bytes, for a list of many small ones
     else:
         yield from (block.reshape(-1) for block in row_blocks(array))
 
