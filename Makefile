@@ -39,9 +39,9 @@ bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	for script in $(BENCHMARKS); do $(BIN)/python benchmarks/$$script.py || exit 1; done
 
-# The README's source lies in nbs/ and links from there, so its links get that prefix.
+# The README's source lies in nbs/ and links from there, so its links get that prefix. Those into the site go.
 docs: .venv/installed
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the PATH. conda-forge has it."; exit 1; }
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-readme
-	sed -E 's#\]\((tutorials|reference)/#](nbs/\1/#g' README.md > README.tmp && mv README.tmp README.md
+	sed -E 's#\]\((tutorials|reference)/#](nbs/\1/#g; s#\[(`[^`]+`)\]\(\./api/[^)]+\)#\1#g' README.md > README.tmp && mv README.tmp README.md
