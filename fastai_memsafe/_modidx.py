@@ -283,6 +283,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                             'fastai_memsafe.base.limits.read_sizes': ( 'api/base/limits.html#read_sizes',
                                                                                        'fastai_memsafe/base/limits.py'),
                                             'fastai_memsafe.base.limits.read_text': ( 'api/base/limits.html#read_text',
+                                                                                      'fastai_memsafe/base/limits.py'),
+                                            'fastai_memsafe.base.limits.trim_heap': ( 'api/base/limits.html#trim_heap',
                                                                                       'fastai_memsafe/base/limits.py')},
             'fastai_memsafe.base.nests': { 'fastai_memsafe.base.nests._parts': ( 'api/base/nests.html#_parts',
                                                                                  'fastai_memsafe/base/nests.py'),

@@ -6,15 +6,13 @@
 __all__ = ['TIME_SHARE', 'MIN_PERIOD', 'MAX_PERIOD', 'FASTEST_GROWTH', 'Watched', 'Schedule', 'Monitor', 'free_memory']
 
 # %% ../../../nbs/api/memory/measure/monitor.ipynb #de36c68b
-import ctypes
 import gc
-import sys
 import threading
 import time
 import warnings
-from contextlib import suppress
 from typing import Protocol, Self
 
+from ...base.limits import trim_heap
 from ...base.sizes import GB, MB
 from .processes import Counters, Probe
 
@@ -140,6 +138,4 @@ def free_memory(
 ) -> None:
     "Return to the system what this process no longer uses."
     gc.collect(2 if fully else 1)
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()

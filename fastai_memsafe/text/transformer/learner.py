@@ -25,7 +25,9 @@ from torch import Tensor, nn
 
 from ...base.files import local_path
 from ...base.internals import has_hooks
+from ...base.limits import trim_heap
 from ...base.nests import leaves, map_leaves
+from ...base.sizes import MB
 from .deferred_logits import DeferredLogits, LogitSource, source_of
 from .embed import no_targets
 from .model import LanguageModel, TransformerModel, check_fits, parameter_groups
@@ -112,6 +114,11 @@ class TransformerLearner(Learner):
             self._do_grad_opt()
 
     def _step(self) -> None:
+        # On the CPU, freed activations leave holes in the heap that the optimizer's large tensors do not fit.
+        # Filling those pages again takes time, which only a large model's step can spare.
+        weights = [p for p in self.wrapper.parameters() if p.is_cpu and p.grad is not None]
+        if sum(p.nbytes for p in weights) > 100 * MB:
+            trim_heap()
         if source := source_of(self.pred):
             source.keep_weights()
         super()._step()
