@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from fastai.data.core import Datasets, TfmdLists
+from fastai.data.core import TfmdLists
 from fastcore.foundation import L
 from fasttransform import Pipeline
 from PIL.Image import Image
@@ -24,6 +24,7 @@ from ..base.generators import CPU
 from ..base.internals import plain_tensors
 from ..base.nests import leaves
 from .adapters import Adapter
+from .items import pipelines_of
 
 # %% ../../nbs/api/loading/steps.ipynb #a0dedcb7
 Where = Literal["loading", "main", "model"]
@@ -132,7 +133,7 @@ def timing(loader: Adapter, timer: StepTimer) -> Iterator[None]:
 
 def _transforms(dl: Any) -> Iterator[tuple[Any, str, Where]]:
     "The objects, and their attributes, that hold the transforms of `dl` and of its dataset."
-    for part in dl.dataset.tls if isinstance(dl.dataset, Datasets) else [dl.dataset]:
+    for part in pipelines_of(dl.dataset):
         if isinstance(part, TfmdLists):
             yield part.tfms, "fs", "loading"
     for name, where in _HOOKS.items():

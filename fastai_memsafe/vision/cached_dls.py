@@ -24,9 +24,9 @@ from ..base.internals import worker_settings
 from ..base.limits import Machine
 from ..base.sizes import count
 from ..identity.hashing import digest
+from ..loading.items import pipelines_of
 from ..loading.scans import spread
 from .cached_loader import CachedLoader, stock_copy, why_uncacheable, with_cache
-from .fields import pipelines_of
 from .item_cache import ItemCache, Planned, steps_of
 from .repeatable import DrawWatch
 from .routes import ItemRoute

@@ -101,7 +101,8 @@ class CachedLoader(_Loading):
         if isinstance(dl, CachedLoader) and dl.dataset is self.dataset and why_uncacheable(dl) is None:
             dl._cache, dl._stock_workers = self._cache, self._stock_workers
             return dl
-        dl.__class__ = dl._stock if isinstance(dl, CachedLoader) else type(dl)
+        if isinstance(dl, CachedLoader):
+            dl.__class__ = dl._stock
         worker_settings(dl).num_workers = kwargs.get("num_workers", self._stock_workers)
         return dl
 

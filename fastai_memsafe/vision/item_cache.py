@@ -18,13 +18,12 @@ from fastai.data.load import DataLoader
 
 from ..base.console import say
 from ..identity.hashing import digest
-from ..loading.items import items_of
+from ..loading.items import items_of, pipelines_of
 from ..loading.scans import spread
 from ..store.dispatch import Dispatcher
 from ..store.reuse import obtain_store
 from .dependencies import files_in_code, hides_files
 from .division import Division, NothingToStore, divide, item_transforms
-from .fields import pipelines_of
 from .filling import Filling
 from .item_store import ItemStore
 from .known_steps import is_known

@@ -16,8 +16,9 @@ from typing import Any
 
 from fasttransform import Transform
 
-from ..base.generators import generators_restored, get_generators, get_state, set_state
+from ..base.generators import generators_restored, get_state, set_state
 from ..identity.hashing import GENERATORS, Hasher, digest
+from ..loading.scans import draws_so_far
 from .records import can_store
 
 # %% ../../nbs/api/vision/repeatable.ipynb #23fb2475
@@ -31,8 +32,7 @@ class DrawWatch:
 
     def mark(self) -> object:
         "A value that changes with every draw."
-        states = get_generators()
-        return states.pop("python"), digest([states, list(map(get_state, self.generators))])
+        return draws_so_far(self.generators)
 
     @contextmanager
     def undone(self) -> Iterator[None]:
